@@ -1,0 +1,1 @@
+"""The ClientApp: policy check, charge, local training and replies."""

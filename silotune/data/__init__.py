@@ -1,0 +1,1 @@
+"""Files to records to tokens, partitions, and the synthetic demo corpus."""

@@ -1,0 +1,1 @@
+"""Sampling, clipping, noise, accounting, the ledger and the policy."""

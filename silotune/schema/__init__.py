@@ -1,0 +1,1 @@
+"""Models of everything that is stored or sent."""

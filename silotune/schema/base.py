@@ -1,0 +1,58 @@
+"""The strict base model, and field types that several schemas share."""
+
+import hashlib
+import json
+from typing import Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from silotune.schema.errors import nearest
+
+
+class Strict(BaseModel):
+    """Frozen, with no coercion: `true` is no number, NaN and the infinities are refused, and so are unknown keys."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        for key in given if isinstance(given, dict) else ():
+            if key not in cls.model_fields:
+                guess = nearest(str(key), cls.model_fields)
+                fix = f"Did you mean '{guess}'?" if guess else f"The keys here are {', '.join(cls.model_fields)}."
+                raise ValueError(f"unknown key '{key}'. {fix}")
+        return given
+
+    def digest(self) -> str:
+        """SHA-256 of the canonical JSON form.
+
+        Values equal to their default are included, so a release that changes a default changes the digest.
+        """
+        return hashlib.sha256(json.dumps(self.model_dump(mode="json"), sort_keys=True).encode()).hexdigest()
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    return str(value) if isinstance(value, int | float) else value
+
+
+def _as_list(value: Any) -> Any:
+    return value if isinstance(value, list) else [value]
+
+
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Count = Annotated[int, Field(gt=0)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Epsilon = Annotated[float, Field(gt=0, le=1000)]
+Delta = Annotated[float, Field(ge=1e-15, lt=1)]
+
+Value = Annotated[str, BeforeValidator(_as_text)]
+"""A value from a data file. TOML's `1` and `"1"` mean the same."""
+Values = Annotated[list[Value], BeforeValidator(_as_list)]
+
+NAME_PATTERN = r"^[^\W_][\w.-]{0,63}$"
+Name = Annotated[str, Field(pattern=NAME_PATTERN)]
+"""Safe as a folder name and in a terminal."""

@@ -1,0 +1,69 @@
+"""How a table's columns become records. Shared by job files and site files."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from silotune.schema.base import Count, Strict, Value, Values
+
+Task = Literal["classification", "multi-label", "generation"]
+
+
+def _named_after_columns(value: Any) -> Any:
+    is_list = isinstance(value, list) and all(isinstance(name, str) for name in value)
+    return {name: name for name in value} if is_list else value
+
+
+class Columns(Strict):
+    """A template is text in which `{column}` stands for that column's value; `{{` and `}}` are literal braces."""
+
+    text: str | None = Field(None, description="Template of the text to classify, or of plain text to learn.")
+    text_pair: str | None = Field(None, description="Template of the second text of a pair.")
+    label: str | None = Field(None, description="Column that holds the class.")
+    labels: Annotated[dict[str, str], BeforeValidator(_named_after_columns)] | None = Field(
+        None, description="Multi-label: the labels supervised here, as `{label = column}` or a list of column names."
+    )
+    prompt: str | None = Field(None, description="Generation: template of the prompt.")
+    response: str | None = Field(None, description="Generation: template of the answer.")
+    messages: str | None = Field(None, description="Generation: column that holds a list of chat messages.")
+    unit: str | None = Field(None, description="Column that names the patient. Without it, each row is a unit.")
+    unit_pattern: str | None = Field(
+        None, description="Regular expression whose first group, or whole match, in the `unit` column is the unit."
+    )
+    map: dict[str, dict[str, Value]] = Field({}, description="Values to rename: `{column = {old = new}}`.")
+    filter: dict[str, Values] = Field({}, description="Keep only rows with these values: `{column = [values]}`.")
+    exclude: dict[str, Values] = Field({}, description="Leave out rows with these values: `{column = [values]}`.")
+    header: list[str] | None = Field(None, description="Column names, for a CSV or TSV file that has no header row.")
+    file_format: Literal["csv", "tsv", "json", "jsonl", "parquet", "text"] | None = Field(
+        None, description="The file's format, where its name and content mislead."
+    )
+    delimiter: str | None = Field(None, min_length=1, max_length=1, description="Cell separator; detected if unset.")
+    encoding: str | None = Field(None, description="Text encoding; detected if unset.")
+
+    @field_validator("unit_pattern")
+    @classmethod
+    def _compiles(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"not a regular expression: {error}") from None
+        return pattern
+
+    def over(self, defaults: "Columns") -> "Columns":
+        """The keys that were set here, and `defaults` for the rest. An empty string unsets a key."""
+        own = {key: getattr(self, key) for key in Columns.model_fields if key in self.model_fields_set}
+        merged = defaults.model_dump(include=set(Columns.model_fields), exclude_unset=True) | own
+        return Columns(**{key: value for key, value in merged.items() if value not in ("", None)})
+
+
+class Split(Strict):
+    """Simulated sites made from one file."""
+
+    train: str = Field(description="The file to split.")
+    test: str | None = Field(None, description="Held-out file, split in the same way.")
+    method: Literal["even", "dirichlet", "column"] = Field("even", description="How units are dealt to sites.")
+    sites: Count = Field(3, description="Number of sites, for `even` and `dirichlet`.")
+    alpha: float = Field(0.5, gt=0, description="Dirichlet concentration; smaller is more skewed.")
+    column: str | None = Field(None, description="For `column`: one site for each of its values.")
+    groups: dict[str, Values] = Field({}, description="For `column`: `{site = [values]}` instead of a site per value.")

@@ -1,0 +1,35 @@
+"""The errors that Silotune raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class SilotuneError(Exception):
+    """A failure whose message is written for the user, and needs no traceback."""
+
+
+class InputError(SilotuneError):
+    """Something that the user gave is wrong. The message names the cause and the fix."""
+
+
+class RunError(SilotuneError):
+    """A run started and could not go on."""
+
+
+class RefusalError(InputError):
+    """A site declines a request.
+
+    This is the only exception whose text leaves a site, so the text may be built from the request, the policy and
+    the ledger, and from nothing else.
+    """
+
+    def __init__(self, rule: str, reason: str) -> None:
+        super().__init__(reason)
+        self.rule = rule
+
+
+def nearest(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that `word` is most likely a misspelling of, if any."""
+    folded = {choice.casefold(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.casefold(), folded, n=1)
+    return folded[matches[0]] if matches else None

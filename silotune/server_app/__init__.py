@@ -1,0 +1,1 @@
+"""The ServerApp: rounds, quorum, checkpoints and the run folder."""

@@ -1,0 +1,1 @@
+"""The backbone, LoRA, per-unit gradients and the local trainer."""
