@@ -1,0 +1,64 @@
+"""Messages for whoever holds a file whose rows are unusable."""
+
+import json
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from silotune.data.cells import Choices, fold, shown
+from silotune.data.parsed import Fault
+from silotune.data.table import Table
+from silotune.schema.columns import Columns
+from silotune.schema.errors import nearest
+
+_ROWS_SHOWN = 5
+_VALUES_SHOWN = 12
+_LONGEST_LABEL = 80
+
+
+def describe(table: Table, fault: Fault) -> str:
+    return f"{table.source}, {table.place_name} {fault.place}: {fault.cause}. {fault.fix}"
+
+
+def summarise(table: Table, faults: Sequence[Fault]) -> str:
+    """The count, and a few rows: the first of each kind of fault, so that one run shows all that needs mending."""
+    if len(faults) == 1:
+        return describe(table, faults[0])
+    kinds = list({fault.fix: fault for fault in reversed(faults)}.values())
+    chosen = list(dict.fromkeys([*kinds, *faults[:_ROWS_SHOWN]]))[:_ROWS_SHOWN]
+    chosen.sort(key=lambda fault: fault.place)
+    lines = [f"{table.source}: {len(faults):,} of {len(table.rows) + len(table.malformed):,} rows are unusable."]
+    lines += [f"  {table.place_name} {fault.place}: {fault.cause}" for fault in chosen]
+    if len(faults) > len(chosen):
+        lines.append(f"  and {len(faults) - len(chosen):,} more")
+    return "\n".join([*lines, *dict.fromkeys(fault.fix for fault in chosen)])
+
+
+def unknown_labels(found: Counter[str], column: str, columns: Columns, labels: Sequence[str]) -> str:
+    """The file's own values that are no label, and lines to paste. These keep the rules that are already set."""
+    values = [value for value, _ in found.most_common(_VALUES_SHOWN)]
+    counts = ", ".join(f"{shown(value)} ({found[value]:,})" for value in values)
+    if len(found) > _VALUES_SHOWN or max(map(len, values)) > _LONGEST_LABEL:
+        return f"{shown(column)} holds {len(found):,} unknown values, such as {counts}. Is it the column of labels?"
+    mapped = Choices(columns.map).find(column) or column
+    excluded = Choices(columns.exclude).find(column) or column
+    renames = columns.map | {mapped: columns.map.get(mapped, {}) | _guesses(values, labels)}
+    exclusions = columns.exclude | {excluded: [*columns.exclude.get(excluded, []), *values]}
+    return (
+        f"Unknown values in {shown(column)}: {counts}. Add them to `labels`, or check and use one of these lines:\n"
+        f"  map = {_toml(renames)}\n"
+        f"  exclude = {_toml(exclusions)}"
+    )
+
+
+def _guesses(values: list[str], labels: Sequence[str]) -> dict[str, str]:
+    if len(values) == len(labels) and all(fold(value).isdecimal() for value in values):
+        return dict(zip(sorted(values, key=lambda value: int(fold(value))), labels, strict=True))
+    return {value: nearest(value, labels) or "LABEL" for value in values}
+
+
+def _toml(value: Any) -> str:
+    """On one line, which tomli-w does not offer for tables."""
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{_toml(key)} = {_toml(item)}" for key, item in value.items()) + " }"
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,112 @@
+"""A cell as text, and how names and values from a configuration match those in a file."""
+
+import datetime
+import json
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Mapping
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+
+Row = Mapping[str, Any]
+
+# Leading zeros and other decimals stay significant, since they tell codes apart: 007 and 7, 250.1 and 250.10.
+_WHOLE_NUMBER = re.compile(r"(-?\d+)(?:\.0+|,00?)")
+
+
+class UnusableRowError(Exception):
+    """One row cannot become a record. It never leaves this package."""
+
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(cause)
+        self.cause = cause
+        self.fix = fix
+
+
+def as_text(cell: Any) -> str:
+    """The text of a cell of any type, without surrounding space. Nulls and NaN are empty."""
+    match cell:
+        case str():
+            return cell.strip()
+        case None:
+            return ""
+        case bool():
+            return "true" if cell else "false"
+        case float() | Decimal() if not math.isfinite(cell):
+            return "" if math.isnan(cell) else str(cell)
+        case float() | Decimal() if cell == int(cell):
+            return str(int(cell))
+        case bytes():
+            return cell.decode(errors="surrogateescape").strip()
+        case list() | tuple():
+            return "\n".join(text for text in map(as_text, cell) if text)
+        case dict():
+            return json.dumps(cell, ensure_ascii=False, default=as_text)
+        case datetime.date() | datetime.time():
+            return cell.isoformat()
+    return str(cell)
+
+
+def fold(text: str) -> str:
+    """What remains of a name or value when case, surrounding space and the `.0` of a whole number are ignored."""
+    text = unicodedata.normalize("NFC", text.strip().casefold())
+    number = _WHOLE_NUMBER.fullmatch(text)
+    return number[1] if number else text
+
+
+class Choices:
+    """Strings to match against: exactly, or else folded if that leaves only one candidate."""
+
+    def __init__(self, choices: Iterable[str], *, exact: bool = False) -> None:
+        self._exact = set(choices)
+        self._folded: dict[str, list[str]] = {}
+        for choice in () if exact else sorted(self._exact):
+            self._folded.setdefault(fold(choice), []).append(choice)
+
+    def candidates(self, text: str) -> list[str]:
+        return [text] if text in self._exact else self._folded.get(fold(text), [])
+
+    def find(self, text: str) -> str | None:
+        candidates = self.candidates(text)
+        return candidates[0] if len(candidates) == 1 else None
+
+
+@lru_cache(maxsize=64)
+def _keys(keys: tuple[str, ...]) -> Choices:
+    return Choices(keys)
+
+
+def key_of(row: Row, column: str) -> str | None:
+    """The row's own spelling of `column`.
+
+    JSON rows may differ in their keys. Matching in the row, not the table, keeps one row's keys from deciding how
+    another is read.
+    """
+    if column in row:
+        return column
+    candidates = _keys(tuple(row)).candidates(column)
+    if len(candidates) > 1:
+        raise UnusableRowError(f"{shown(column)} could mean {listed(candidates)}", "Spell the column's name exactly.")
+    return candidates[0] if candidates else None
+
+
+def cell_of(row: Row, column: str) -> Any:
+    key = key_of(row, column)
+    return None if key is None else row[key]
+
+
+def text_of(row: Row, column: str) -> str:
+    return as_text(cell_of(row, column))
+
+
+def shown(text: str) -> str:
+    """Quoted for a message: short, and with no control characters."""
+    return repr(text if len(text) <= 40 else text[:37] + "...")
+
+
+def listed(texts: Iterable[str], limit: int = 12) -> str:
+    texts = list(texts)
+    rest = f" and {len(texts) - limit:,} more" if len(texts) > limit else ""
+    return ", ".join(map(shown, texts[:limit])) + rest

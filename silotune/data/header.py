@@ -1,0 +1,104 @@
+"""Finds the delimiter and the header row of a delimited file, from its first rows."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
+from itertools import islice
+
+from silotune.data.cells import fold
+from silotune.data.quoting import Dialect, split_rows
+
+DELIMITERS = ("\t", ";", ",", "|")
+_SAMPLE_ROWS = 60
+_SAMPLE_LINES = 2000
+_NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
+
+Sample = list[tuple[int, list[str]]]
+
+
+@dataclass(frozen=True)
+class Header:
+    dialect: Dialect
+    line: int | None
+    """From 0; None if the file has no header row."""
+    names: list[str]
+
+
+def find_header(
+    lines: Sequence[str], delimiters: Sequence[str], expected: Set[str], given: Sequence[str] | None
+) -> Header:
+    """`delimiters` come in order of preference. `expected` holds the folded names of the columns that will be used."""
+    start = lines[:_SAMPLE_LINES]
+    samples = {delimiter: _sample(start, Dialect(delimiter)) for delimiter in delimiters}
+    delimiter = max(samples, key=lambda delimiter: _score(samples[delimiter], expected, given))
+    sample = samples[delimiter]
+    if given or not sample:
+        return Header(Dialect(delimiter), None, list(given or ()))
+    position = _named_row(sample, expected)
+    if position is None:
+        position = _first_full_row(sample)
+        cells = sample[position][1]
+        if not _hits(cells, expected) and _is_data(cells, [row for _, row in sample[position + 1 :]]):
+            return Header(Dialect(delimiter), None, [f"column_{number}" for number in range(1, len(cells) + 1)])
+    line, cells = sample[position]
+    dialect = Dialect(delimiter, padded=len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]))
+    cells = next(split_rows(lines, dialect, line))[1] or cells
+    return Header(dialect, line, cells)
+
+
+def _sample(lines: Sequence[str], dialect: Dialect) -> Sample:
+    rows = ((line, cells) for line, cells in split_rows(lines, dialect) if cells and "".join(cells).strip())
+    return list(islice(rows, _SAMPLE_ROWS))
+
+
+def _score(sample: Sample, expected: Set[str], given: Sequence[str] | None) -> tuple[int, float]:
+    if not sample:
+        return 0, 0
+    widths = Counter(len(cells) for _, cells in sample)
+    if given:
+        return widths[len(given)], 0
+    position = _named_row(sample, expected)
+    if position is not None:
+        cells = sample[position][1]
+        return _hits(cells, expected), len(cells)
+    width, count = max(widths.items(), key=lambda item: (item[1], item[0]))
+    return 0, count / len(sample) if width > 1 and 2 * count >= len(sample) else 0
+
+
+def _hits(cells: list[str], expected: Set[str]) -> int:
+    return len({fold(cell.strip(' "')) for cell in cells} & expected)
+
+
+def _named_row(sample: Sample, expected: Set[str]) -> int | None:
+    """The row that names most of the expected columns. Below the first row, one name could be a coincidence."""
+    hits = [_hits(cells, expected) for _, cells in sample]
+    if max(hits) >= 2:
+        return hits.index(max(hits))
+    return 0 if hits[0] else None
+
+
+def _filled(cells: list[str]) -> int:
+    return max(number for number, cell in enumerate(cells, 1) if cell.strip())
+
+
+def _first_full_row(sample: Sample) -> int:
+    """Titles are narrower than the table, or padded to its width with empty cells."""
+    widths = Counter(_filled(cells) for _, cells in sample)
+    width = max(widths, key=lambda width: (widths[width], width))
+    return next(position for position, (_, cells) in enumerate(sample) if _filled(cells) >= width)
+
+
+def _is_data(first: list[str], rest: list[list[str]]) -> bool:
+    """True if a cell of the first row is like those below it, and none is a word above numbers."""
+    alike = False
+    rows = [row for row in rest if len(row) == len(first) and row != first]
+    for index, cell in enumerate(cell.strip() for cell in first):
+        below = [row[index].strip() for row in rows if row[index].strip()]
+        if not cell or not below:
+            continue
+        numbers = all(_NUMBER.fullmatch(value) for value in below)
+        if numbers and not _NUMBER.fullmatch(cell):
+            return False
+        alike = alike or numbers or cell in below
+    return alike

@@ -1,0 +1,135 @@
+"""JSON and JSON Lines, told apart by their content."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Set
+from typing import Any
+
+from silotune.data.cells import fold, listed
+from silotune.data.parsed import Fault, Parsed
+from silotune.schema.errors import InputError
+
+_SPACE = re.compile(r"\s*")
+
+
+class _Repeating(dict[str, Any]):
+    """An object that holds a key twice. A plain dict would lose the first value, which may be a whole row."""
+
+    def __init__(self, pairs: list[tuple[str, Any]]) -> None:
+        super().__init__(pairs)
+        self.pairs = pairs
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    plain = dict(pairs)
+    return plain if len(plain) == len(pairs) else _Repeating(pairs)
+
+
+# Not strict: people paste tabs and line breaks into strings, and the meaning is clear.
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
+
+
+def parse_json(text: str, source: str, expected: Set[str], *, by_line: bool) -> Parsed:
+    """`by_line` says that the file claims to be JSON Lines. `expected` holds the folded names of wanted columns."""
+    lines = text.split("\n")
+    filled = [line for line in lines[:50] if line.strip()]
+    whole_rows = sum(map(_is_whole_row, filled))
+    if (by_line and whole_rows) or (whole_rows > 1 and not filled[0].lstrip().startswith("[")):
+        return _from_lines(lines)
+    try:
+        documents = _documents(text)
+    except (ValueError, RecursionError) as error:
+        if by_line or (filled and _is_whole_row(filled[0])):
+            return _from_lines(lines)
+        where = f", line {error.lineno}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
+        raise InputError(f"{source}{where}: not valid JSON ({_reason(error)}). Correct it, or export again.") from None
+    if len(documents) == 1 and isinstance(documents[0], dict):
+        return _from_object(documents[0], source, expected)
+    return _collect(enumerate(documents[0] if len(documents) == 1 and isinstance(documents[0], list) else documents, 1))
+
+
+def _is_whole_row(line: str) -> bool:
+    try:
+        return line.lstrip().startswith("{") and isinstance(_DECODER.decode(line), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, json.JSONDecodeError):
+        return error.msg.removesuffix(" at").removesuffix(" starting")
+    return "nested too deeply" if isinstance(error, RecursionError) else "a number is too long"
+
+
+def _documents(text: str) -> list[Any]:
+    """All the values in the text: `jq` writes indented objects one after another."""
+    documents = []
+    position = 0
+    while (space := _SPACE.match(text, position)) and space.end() < len(text):
+        document, position = _DECODER.raw_decode(text, space.end())
+        documents.append(document)
+    return documents
+
+
+def _from_lines(lines: list[str]) -> Parsed:
+    def value(number: int, line: str) -> Any:
+        try:
+            return _DECODER.decode(line.strip().lstrip("\ufeff").removesuffix(","))
+        except (ValueError, RecursionError) as error:
+            return Fault(number, f"not valid JSON ({_reason(error)})", "Write one whole object on each line.")
+
+    return _collect(((number, value(number, line)) for number, line in enumerate(lines, 1) if line.strip()), "line")
+
+
+def _from_object(document: dict[str, Any], source: str, expected: Set[str]) -> Parsed:
+    values = list(document.values())
+    if any(fold(key) in expected for key in document):
+        return _collect(enumerate(_transposed(document) or [document], 1))
+    tables = [key for key, value in document.items() if isinstance(value, list) and _holds_objects(value)]
+    if len(tables) == 1:
+        parsed = _collect(enumerate(document[tables[0]], 1))
+        parsed.notes.append(f"The rows are those under {listed(tables)}.")
+        return parsed
+    if tables and len(tables) < len(values):
+        raise InputError(f"{source} holds several tables: {listed(tables)}. Save each in a file of its own.")
+    key_column = "key" if any(isinstance(value, dict) and "id" in value for value in values) else "id"
+    pairs = document.pairs if isinstance(document, _Repeating) else document.items()
+    return _collect(enumerate((_keyed(key_column, key, value) for key, value in pairs), 1))
+
+
+def _holds_objects(values: list[Any]) -> bool:
+    return any(isinstance(value, dict) for value in values)
+
+
+def _keyed(key_column: str, key: str, value: Any) -> dict[str, Any]:
+    if isinstance(value, _Repeating):
+        return value
+    return {key_column: key} | (value if isinstance(value, dict) else {"value": value})
+
+
+def _transposed(document: dict[str, Any]) -> list[dict[str, Any]]:
+    """The rows of an object of columns, as pandas and `datasets` write it; none if the object is something else."""
+    columns = list(document.values())
+    if all(isinstance(column, dict) and column.keys() == columns[0].keys() for column in columns):
+        return [{name: column[key] for name, column in document.items()} for key in columns[0]]
+    same_length = all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns)
+    if same_length and not all(map(_holds_objects, columns)):
+        return [dict(zip(document, cells, strict=True)) for cells in zip(*columns, strict=True)]
+    return []
+
+
+def _collect(values: Iterable[tuple[int, Any]], place_name: str = "row") -> Parsed:
+    parsed = Parsed(place_name=place_name)
+    for place, value in values:
+        if isinstance(value, Fault):
+            parsed.malformed.append(value)
+        elif isinstance(value, _Repeating):
+            repeated = [key for key, count in Counter(key for key, _ in value.pairs).items() if count > 1]
+            parsed.malformed.append(Fault(place, f"the key {listed(repeated)} occurs twice", "Keep one of them."))
+        elif isinstance(value, dict | str):
+            parsed.add(place, value if isinstance(value, dict) else {"text": value})
+        else:
+            parsed.malformed.append(Fault(place, "the row is not an object", 'Write it as {"column": value, ...}.'))
+    parsed.columns = list({key: None for row in parsed.rows for key in row})
+    return parsed

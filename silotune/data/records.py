@@ -1,0 +1,115 @@
+"""A table's rows as records: filtered, then mapped, then filled into templates."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from silotune.data import advice
+from silotune.data.cells import Choices, UnusableRowError, fold, listed, shown, text_of
+from silotune.data.parsed import Fault
+from silotune.data.record import Record
+from silotune.data.recorder import Recorder, UnknownLabelError, label_columns
+from silotune.data.rules import Rules, rules_of
+from silotune.data.table import Table
+from silotune.schema.columns import Columns, Task
+from silotune.schema.errors import InputError, nearest
+
+
+class MissingColumnError(InputError):
+    """The table lacks a column that the settings name. The message lists the columns that it has."""
+
+
+@dataclass(frozen=True)
+class Records:
+    records: list[Record]
+    problems: list[str]
+    """One for each unusable row. They quote cells, so they stay at the site."""
+    filtered: int
+    """Rows that `filter` or `exclude` left out."""
+
+
+def supervised(columns: Columns, labels: Sequence[str]) -> list[str]:
+    """The job's labels that these columns supervise, in the job's order."""
+    return list(label_columns(columns, labels))
+
+
+def to_records(
+    table: Table, columns: Columns, task: Task, labels: Sequence[str], *, strict: bool, labelled: bool = True
+) -> Records:
+    """With `strict`, an unusable row or an empty result is an `InputError`.
+
+    Without it, only the settings and the column names can raise one. An operator who chooses `labels` could otherwise
+    learn from a failure whether some value occurs in the data.
+    """
+    recorder = Recorder(columns, task, labels, labelled=labelled)
+    rules = _checked_rules(table, columns, recorder, labelled)
+    records: list[Record] = []
+    faults = list(table.malformed)
+    unknown: Counter[str] = Counter()
+    filtered = 0
+    for position, row in enumerate(table.rows):
+        try:
+            if rules.passes(row):
+                records.append(recorder.record(position, rules.mapped(row)))
+            else:
+                filtered += 1
+        except UnusableRowError as error:
+            faults.append(Fault(table.place(position), error.cause, error.fix))
+            if isinstance(error, UnknownLabelError):
+                unknown[text_of(row, recorder.label_column)] += 1
+        except RecursionError:
+            faults.append(Fault(table.place(position), "a cell is nested too deeply", "Flatten it."))
+    faults.sort(key=lambda fault: fault.place)
+
+    if strict and faults:
+        lines = [advice.unknown_labels(unknown, recorder.label_column, columns, labels)] if unknown else []
+        raise InputError("\n".join([advice.summarise(table, faults), *lines]))
+    if strict and not records:
+        raise InputError(_nothing_left(table, rules))
+    return Records(records, [advice.describe(table, fault) for fault in faults], filtered)
+
+
+def _checked_rules(table: Table, columns: Columns, recorder: Recorder, labelled: bool) -> Rules:
+    """The rules that apply, once every column that they and the recorder need is known to exist."""
+    available = dict.fromkeys(table.columns)
+    names = Choices(table.columns)
+    needed = recorder.inputs(available)
+    targets = recorder.targets(available)
+    ruled = [(key, column) for key in ("filter", "exclude", "map") for column in getattr(columns, key)]
+    absent: set[str] = set()
+    if labelled:
+        needed += targets
+    else:
+        optional = {fold(column) for _, column in targets}
+        absent = {
+            column
+            for key, column in ruled
+            if not names.candidates(column) and (key == "map" or fold(column) in optional)
+        }
+    # An empty JSON file has no column names to check.
+    if table.columns or table.rows:
+        for key, column in needed + [(key, column) for key, column in ruled if column not in absent]:
+            if not names.candidates(column):
+                raise MissingColumnError(_missing(table, key, column))
+    return rules_of(columns, without=absent)
+
+
+def _missing(table: Table, key: str, column: str) -> str:
+    guess = nearest(column, table.columns)
+    if Choices(table.columns).find(column.strip("{}")) and key not in ("text", "text_pair", "prompt", "response"):
+        fix = f"`{key}` takes a column's name without braces."
+    elif guess and not column.startswith("column_"):
+        fix = f"Did you mean {shown(guess)}?"
+    else:
+        fix = f"Set `{key}` to use one of them or, if the file has no header row, name its columns with `header`."
+    return f"{table.source} has no column {shown(column)} for `{key}`. Its columns are {listed(table.columns)}. {fix}"
+
+
+def _nothing_left(table: Table, rules: Rules) -> str:
+    if not table.rows:
+        return f"{table.source} has no rows. Check that it is the right file, and was exported whole."
+    found = "; ".join(
+        f"{shown(column)} holds {listed(dict.fromkeys(text_of(row, column) for row in table.rows))}"
+        for column in rules.keep | rules.drop
+    )
+    return f"{table.source}: `filter` and `exclude` leave none of its {len(table.rows):,} rows. Change them: {found}."
