@@ -1,0 +1,127 @@
+"""Records to token ids."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from silotune.data.chat import Chat, Keep, cut
+from silotune.data.record import Example, Record
+from silotune.schema.columns import Task
+from silotune.schema.errors import InputError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# The tokenizer keeps strings and offsets for every token of a batch, which would be gigabytes for a whole file.
+_BATCH = 512
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Each example depends on its own record alone, and no record's content raises an error.
+
+    A tokenizer and `max_length` that cannot work together are refused on construction, before any data is seen.
+    """
+
+    tokenizer: "PreTrainedTokenizerBase"
+    task: Task
+    max_length: int
+    keep: Keep = "start"
+    """Which part of a long text is kept. "both" keeps the two ends and cuts the middle."""
+
+    def __post_init__(self) -> None:
+        if self.task == "generation":
+            least = self._chat.least_length
+        else:
+            least = self.tokenizer.num_special_tokens_to_add(pair=True) + 2
+        if self.max_length < least:
+            raise InputError(
+                f"max_length is {self.max_length}, which leaves no room for text beside this model's own markers. "
+                f"Raise it to at least {least}."
+            )
+
+    @property
+    def stop_ids(self) -> tuple[int, ...]:
+        """The tokens that end an answer."""
+        if self.task == "generation":
+            return self._chat.stop_ids
+        return () if self.tokenizer.eos_token_id is None else (self.tokenizer.eos_token_id,)
+
+    @cached_property
+    def joins_pairs(self) -> bool:
+        """Whether a pair is given as one text, `text + "\\n" + pair`, because the tokenizer has no separator."""
+        count = self.tokenizer.num_special_tokens_to_add
+        return count(pair=True) == count(pair=False)
+
+    def encode(self, records: Sequence[Record]) -> list[Example | None]:
+        """Training examples, with None for a record that has no tokens, or in generation nothing to learn."""
+        examples: list[Example | None] = []
+        for batch in _batches(records):
+            if self.task == "generation":
+                examples += self._chat.examples(batch)
+            else:
+                examples += [example if example.ids else None for example in self._to_classify(batch)]
+        return examples
+
+    def prompts(self, records: Sequence[Record], reserve: int = 0) -> list[Example]:
+        """Inputs for inference. In generation, `reserve` tokens are left for the answer, if a short prompt allows."""
+        examples: list[Example] = []
+        for batch in _batches(records):
+            examples += self._chat.prompts(batch, reserve) if self.task == "generation" else self._to_classify(batch)
+        known = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id, self.tokenizer.unk_token_id)
+        filler = next((token for token in known if token is not None), 0)
+        return [example if example.ids else Example(example.record, (filler,)) for example in examples]
+
+    @cached_property
+    def _chat(self) -> Chat:
+        return Chat(self.tokenizer, self.max_length, self.keep)
+
+    @cached_property
+    def _own(self) -> "PreTrainedTokenizerBase":
+        """A copy, since a call leaves its truncation settings in the tokenizer, and saving would keep them."""
+        own = copy.deepcopy(self.tokenizer)
+        own.truncation_side = "left" if self.keep == "end" else "right"
+        return own
+
+    def _to_classify(self, records: Sequence[Record]) -> list[Example]:
+        inputs = [self._texts(record) for record in records]
+        limit = {} if self.keep == "both" else {"truncation": True, "max_length": self.max_length}
+        examples: dict[int, Example] = {}
+        # One call takes only single texts or only pairs.
+        for width in sorted({len(texts) for texts in inputs}):
+            places = [place for place, texts in enumerate(inputs) if len(texts) == width]
+            columns = [[inputs[place][side] for place in places] for side in range(width)]
+            batch = self._own(*columns, return_special_tokens_mask=True, verbose=False, **limit)
+            for line, place in enumerate(places):
+                ids = batch["input_ids"][line]
+                types = batch["token_type_ids"][line] if "token_type_ids" in batch else []
+                if len(ids) > self.max_length:
+                    kept = self._both_ends(inputs[place], batch["special_tokens_mask"][line])
+                    ids, types = [ids[at] for at in kept], types and [types[at] for at in kept]
+                examples[place] = Example(records[place], tuple(ids), tuple(types) if any(types) else ())
+        return [examples[place] for place in range(len(records))]
+
+    def _texts(self, record: Record) -> tuple[str, ...]:
+        # A stock call on one record takes an empty second text for none.
+        texts = [record.text, record.pair] if record.pair else [record.text]
+        # JSON can hold half a surrogate pair, on which the tokenizer raises.
+        texts = [text.encode(errors="replace").decode() for text in texts]
+        return ("\n".join(texts),) if self.joins_pairs else tuple(texts)
+
+    def _both_ends(self, texts: tuple[str, ...], special: list[int]) -> list[int]:
+        """The positions to keep: every marker, and the two ends of each text, the longer text giving way first."""
+        markers = [at for at, flag in enumerate(special) if flag]
+        content = [at for at, flag in enumerate(special) if not flag]
+        size = len(content)
+        if len(texts) == 2:
+            size = len(self._own(texts[0], add_special_tokens=False, verbose=False)["input_ids"])
+        first, second = content[:size], content[size:]
+        room = self.max_length - len(markers)
+        first = cut(first, max(room // 2, room - len(second)), "both")
+        return sorted(markers + first + cut(second, room - len(first), "both"))
+
+
+def _batches(records: Sequence[Record]) -> list[Sequence[Record]]:
+    return [records[start : start + _BATCH] for start in range(0, len(records), _BATCH)]
