@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from silotune.data.chat import Chat, Keep, cut
+from silotune.data.generation import Chat, Keep, cut
 from silotune.data.record import Example, Record
 from silotune.schema.columns import Task
 from silotune.schema.errors import InputError
