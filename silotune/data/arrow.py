@@ -20,7 +20,7 @@ def parse_parquet(raw: bytes, source: str) -> Parsed:
     import pyarrow.parquet
 
     try:
-        table = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(raw)).read()
+        table = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(raw)).read(use_threads=False)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise InputError(f"{source} is not a readable Parquet file ({_brief(error)}). Export it again.") from None
     return _from_arrow(table, source)
@@ -55,6 +55,8 @@ def read_hub(source: str) -> Parsed:
         import datasets
     except ImportError:
         raise InputError(f'{source} needs the `datasets` package. Install it: pip install ".[datasets]"') from None
+    # The package reports each load to a counter on the internet, even that of a local folder.
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     try:
         table = datasets.load_dataset(parts["name"], parts["config"], split=parts["split"]).with_format("arrow")[:]
     except Exception as error:  # The package raises its own errors, the hub's and the HTTP client's.

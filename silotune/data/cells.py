@@ -29,7 +29,8 @@ def as_text(cell: Any) -> str:
     """The text of a cell of any type, without surrounding space. Nulls and NaN are empty."""
     match cell:
         case str():
-            return cell.strip()
+            # Fixed-width exports pad with NUL.
+            return cell.strip().rstrip("\0").rstrip()
         case None:
             return ""
         case bool():
@@ -39,7 +40,7 @@ def as_text(cell: Any) -> str:
         case float() | Decimal() if cell == int(cell):
             return str(int(cell))
         case bytes():
-            return cell.decode(errors="surrogateescape").strip()
+            return as_text(cell.decode(errors="surrogateescape"))
         case list() | tuple():
             return "\n".join(text for text in map(as_text, cell) if text)
         case dict():
@@ -76,6 +77,10 @@ class Choices:
 @lru_cache(maxsize=64)
 def _keys(keys: tuple[str, ...]) -> Choices:
     return Choices(keys)
+
+
+def has(row: Row, column: str) -> bool:
+    return bool(_keys(tuple(row)).candidates(column))
 
 
 def key_of(row: Row, column: str) -> str | None:

@@ -92,7 +92,8 @@ def _first_full_row(sample: Sample) -> int:
 def _is_data(first: list[str], rest: list[list[str]]) -> bool:
     """True if a cell of the first row is like those below it, and none is a word above numbers."""
     alike = False
-    rows = [row for row in rest if len(row) == len(first) and row != first]
+    # Joined exports repeat the header, with their byte-order mark before it.
+    rows = [row for row in rest if len(row) == len(first) and [row[0].lstrip('\ufeff"').rstrip('"'), *row[1:]] != first]
     for index, cell in enumerate(cell.strip() for cell in first):
         below = [row[index].strip() for row in rows if row[index].strip()]
         if not cell or not below:

@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Set
+from itertools import islice
 from typing import Any
 
 from silotune.data.cells import fold, listed
@@ -11,6 +12,8 @@ from silotune.data.parsed import Fault, Parsed
 from silotune.schema.errors import InputError
 
 _SPACE = re.compile(r"\s*")
+# Under other keys, several lists of objects are taken as conversations keyed by id.
+_SPLITS = frozenset({"train", "test", "validation", "dev"})
 
 
 class _Repeating(dict[str, Any]):
@@ -33,14 +36,14 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
 def parse_json(text: str, source: str, expected: Set[str], *, by_line: bool) -> Parsed:
     """`by_line` says that the file claims to be JSON Lines. `expected` holds the folded names of wanted columns."""
     lines = text.split("\n")
-    filled = [line for line in lines[:50] if line.strip()]
-    whole_rows = sum(map(_is_whole_row, filled))
-    if (by_line and whole_rows) or (whole_rows > 1 and not filled[0].lstrip().startswith("[")):
+    first = list(islice(filter(str.strip, lines), 20))
+    if (by_line or len(first) > 1) and any(map(_is_whole_row, first[:1])):
         return _from_lines(lines)
     try:
         documents = _documents(text)
     except (ValueError, RecursionError) as error:
-        if by_line or (filled and _is_whole_row(filled[0])):
+        # JSON Lines under another name, whose first line is the broken one.
+        if by_line or 2 * sum(map(_is_whole_row, first)) >= len(first):
             return _from_lines(lines)
         where = f", line {error.lineno}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
         raise InputError(f"{source}{where}: not valid JSON ({_reason(error)}). Correct it, or export again.") from None
@@ -91,7 +94,7 @@ def _from_object(document: dict[str, Any], source: str, expected: Set[str]) -> P
         parsed = _collect(enumerate(document[tables[0]], 1))
         parsed.notes.append(f"The rows are those under {listed(tables)}.")
         return parsed
-    if tables and len(tables) < len(values):
+    if tables and (len(tables) < len(values) or not _SPLITS.isdisjoint(tables)):
         raise InputError(f"{source} holds several tables: {listed(tables)}. Save each in a file of its own.")
     key_column = "key" if any(isinstance(value, dict) and "id" in value for value in values) else "id"
     pairs = document.pairs if isinstance(document, _Repeating) else document.items()

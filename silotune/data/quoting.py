@@ -49,14 +49,16 @@ def split_rows(
     while start < len(lines):
         line = lines[start]
         if '"' not in line:
-            yield start, line.split(dialect.delimiter)
+            plain = line.split(dialect.delimiter)
+            yield start, [cell.lstrip(" ") for cell in plain] if dialect.padded else plain
             start += 1
             continue
         # Lines inside a span that already failed are read one by one. Scanning on from each would be quadratic.
         cells, span = dialect.parse(lines, start, start + 1 if start < failed_until else len(lines))
         if cells and not (span > 1 and _are_whole_rows(lines[start : start + span], dialect, width)):
-            misfit = span == 1 and width is not None and not fits(cells, width)
-            yield start, (_repair(line, dialect, width) or cells) if misfit else cells
+            # Only a row with too many cells is read again. A short one could be made to fit by tearing a quoted cell.
+            too_wide = span == 1 and width is not None and len(cells) > width and not fits(cells, width)
+            yield start, (_repair(line, dialect, width) or cells) if too_wide else cells
             start += span
         else:
             failed_until = max(failed_until, start + span - 1)

@@ -1,10 +1,11 @@
 """One row to one record. Nothing here sees a second row, so no record can depend on another's data."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
-from silotune.data.cells import Choices, Row, UnusableRowError, cell_of, key_of, listed, shown, text_of
+from silotune.data.cells import Choices, Row, UnusableRowError, cell_of, has, listed, shown, text_of
 from silotune.data.chat import read_turns
 from silotune.data.record import UNSUPERVISED, Record, Turn
 from silotune.data.template import Template, parse_template
@@ -28,7 +29,7 @@ def label_columns(columns: Columns, labels: Sequence[str]) -> dict[str, str]:
         return {label: label for label in labels}
     job = Choices(labels)
     # A label that is declared in the job's own spelling wins over one that only matches loosely.
-    declared = {job.find(name): column for name, column in columns.labels.items()} | dict(columns.labels.items())
+    declared = {job.find(name): column for name, column in columns.labels.items()} | dict(columns.labels)
     return {label: declared[label] for label in labels if label in declared}
 
 
@@ -90,13 +91,15 @@ class Recorder:
             return "text"
         if columns.messages or columns.prompt or columns.response or columns.text:
             return "messages" if columns.messages else "prompt" if columns.prompt or columns.response else "text"
-        return next((name for name in ("messages", "prompt") if key_of(row, name)), "text")
+        if has(row, "messages"):
+            return "messages"
+        return "prompt" if has(row, "prompt") and (has(row, "response") or not has(row, "text")) else "text"
 
     def _content(self, row: Row) -> dict[str, Any]:
         layout = self._layout(row)
         if layout == "messages":
             turns = read_turns(cell_of(row, self._messages), labelled=self._labelled)
-            return {"turns": tuple(Turn(turn.role, _valid(turn.content, "messages")) for turn in turns)}
+            return {"turns": tuple(Turn(turn.role, _prose(turn.content, "messages")) for turn in turns)}
         if layout == "prompt":
             question = Turn("user", self._fill(row, "prompt"))
             return {
@@ -112,7 +115,7 @@ class Recorder:
                 f"the {key} is empty (column {listed(template.columns)})",
                 f'Fill it in, or leave such rows out with `exclude = {{ "{template.columns[0]}" = [""] }}`.',
             )
-        return _valid(text or template.around([""] * len(template.columns)), key)
+        return _prose(text or template.around([""] * len(template.columns)), key)
 
     def _unit(self, row: Row, column: str) -> str:
         unit = text_of(row, column)
@@ -145,6 +148,11 @@ class Recorder:
                 "Use 1 or 0, true or false, yes or no, or an empty cell; `map` can rename other values.",
             )
         return _FLAGS[word]
+
+
+def _prose(text: str, key: str) -> str:
+    """Some systems store an accent apart from its letter, which gives other tokens than the model has seen."""
+    return unicodedata.normalize("NFC", _valid(text, key))
 
 
 def _valid(text: str, key: str) -> str:

@@ -14,9 +14,9 @@ class Rules:
     rename: dict[str, tuple[Choices, dict[str, str]]]
 
     def passes(self, row: Row) -> bool:
-        return all(values.candidates(text_of(row, column)) for column, values in self.keep.items()) and not any(
-            values.candidates(text_of(row, column)) for column, values in self.drop.items()
-        )
+        kept = [values.candidates(text_of(row, column)) for column, values in self.keep.items()]
+        dropped = [values.candidates(text_of(row, column)) for column, values in self.drop.items()]
+        return all(kept) and not any(dropped)
 
     def mapped(self, row: Row) -> Row:
         changes = {}

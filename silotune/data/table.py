@@ -64,7 +64,10 @@ class Table:
         """SHA-256 of the rows as text, so the same whatever the file's format, encoding or order of columns."""
         digest = hashlib.sha256()
         for row in self.rows:
-            cells = {column: text for column, cell in row.items() if (text := as_text(cell))}
+            try:
+                cells = {column: text for column, cell in row.items() if (text := as_text(cell))}
+            except RecursionError:
+                cells = {}
             digest.update(json.dumps(cells, sort_keys=True).encode() + b"\n")
         return digest.hexdigest()
 
@@ -140,12 +143,15 @@ def _is_table(first_line: str, columns: Columns, expected: Set[str]) -> bool:
 
 
 def _expected_names(columns: Columns) -> set[str]:
-    names = [columns.label or "label", columns.messages or "messages", *(columns.labels or {}).values()]
-    names += [*columns.map, *columns.filter, *columns.exclude, *([columns.unit] if columns.unit else [])]
+    """The folded names of the columns that will be read, by which the parsers recognise a header."""
+    names = [columns.label or "label", columns.messages, columns.unit, *(columns.labels or {}).values()]
+    names += [*columns.map, *columns.filter, *columns.exclude]
     for key in ("text", "text_pair", "prompt", "response"):
-        template = getattr(columns, key)
-        names += parse_template(template, key).columns if template else [key]
-    return {fold(name) for name in names}
+        if template := getattr(columns, key):
+            names += parse_template(template, key).columns
+    if not (columns.text or columns.prompt or columns.messages):
+        names += ["text", "prompt", "response", "messages"]
+    return {fold(name) for name in names if name}
 
 
 def _missing_file_fix(path: Path) -> str:

@@ -52,7 +52,7 @@ def _wide_encoding(raw: bytes) -> str | None:
     # In UTF-16, every ASCII character brings a zero byte, always on the same side.
     start = raw[:256]
     even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) > max(len(start) // 16, 4 * min(even, odd), 1):
+    if 0 in start[:4] and max(even, odd) > max(len(start) // 16, 4 * min(even, odd), 1):
         return "utf-16-le" if odd > even else "utf-16-be"
     return None
 
