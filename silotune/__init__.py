@@ -1,1 +1,57 @@
-"""Silotune."""
+"""Silotune: private federated LoRA fine-tuning.
+
+The names in `__all__`, and the strategies in `silotune.strategies`, are the public API. They load on first use, so
+that importing the package does not import PyTorch.
+"""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Flower reads these when it is first imported, and would otherwise contact its makers.
+os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
+os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
+
+if TYPE_CHECKING:
+    from silotune.api.exporting import export
+    from silotune.api.planning import JobPlan, plan
+    from silotune.api.predicting import Prediction, predict
+    from silotune.api.running import RunResult, demo, run
+    from silotune.schema.errors import InputError, RunError, SilotuneError
+    from silotune.schema.progress import Watcher
+    from silotune.server_app.jobs import load_job
+
+__all__ = [
+    "InputError",
+    "JobPlan",
+    "Prediction",
+    "RunError",
+    "RunResult",
+    "SilotuneError",
+    "Watcher",
+    "demo",
+    "export",
+    "load_job",
+    "plan",
+    "predict",
+    "run",
+]
+
+_HOMES = {
+    "api.exporting": ("export",),
+    "api.planning": ("JobPlan", "plan"),
+    "api.predicting": ("Prediction", "predict"),
+    "api.running": ("RunResult", "demo", "run"),
+    "schema.errors": ("InputError", "RunError", "SilotuneError"),
+    "schema.progress": ("Watcher",),
+    "server_app.jobs": ("load_job",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"silotune.{home}"), name)
+    raise AttributeError(f"module 'silotune' has no attribute '{name}'")

@@ -1,7 +1,5 @@
 """The strict base model, and field types that several schemas share."""
 
-import hashlib
-import json
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -23,13 +21,6 @@ class Strict(BaseModel):
                 fix = f"Did you mean '{guess}'?" if guess else f"The keys here are {', '.join(cls.model_fields)}."
                 raise ValueError(f"unknown key '{key}'. {fix}")
         return given
-
-    def digest(self) -> str:
-        """SHA-256 of the canonical JSON form.
-
-        Values equal to their default are included, so a release that changes a default changes the digest.
-        """
-        return hashlib.sha256(json.dumps(self.model_dump(mode="json"), sort_keys=True).encode()).hexdigest()
 
 
 def _as_text(value: Any) -> Any:

@@ -50,6 +50,17 @@ class Columns(Strict):
             raise ValueError(f"not a regular expression: {error}") from None
         return pattern
 
+    @property
+    def unit_name(self) -> str:
+        if self.unit is None:
+            return "row"
+        return f"pattern match in {self.unit}" if self.unit_pattern else self.unit
+
+    @property
+    def is_plain_text(self) -> bool:
+        """Whether generation learns running text, rather than answers."""
+        return self.text is not None and self.prompt is None and self.messages is None
+
     def over(self, defaults: "Columns") -> "Columns":
         """The keys that were set here, and `defaults` for the rest. An empty string unsets a key."""
         own = {key: getattr(self, key) for key in Columns.model_fields if key in self.model_fields_set}

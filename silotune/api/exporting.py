@@ -1,0 +1,41 @@
+"""Taking the result out of a run folder."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from silotune.schema.errors import InputError
+from silotune.server_app.card import merged_card
+from silotune.training.adapter import find_adapter, load_info, load_weights
+from silotune.training.architecture import Architecture
+from silotune.training.merging import save_merged
+
+
+def export(run: str | Path, out: str | Path, *, merged: bool = False, model: str | None = None) -> Path:
+    """Copy the adapter of a run folder or an adapter folder to `out`, or with `merged` write a whole model there.
+
+    `model` says where the base model is, if it has moved.
+    """
+    folder, out = find_adapter(Path(run)), Path(out).expanduser().absolute()
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} is not an empty folder. Choose another place.")
+    if out.resolve().is_relative_to(folder.resolve()):
+        raise InputError(f"{out} is inside the adapter folder. Choose another place.")
+    recipe = load_info(folder).recipe
+    recipe = recipe.model_copy(update={"model": model or recipe.model})
+    weights = load_weights(folder, Architecture.of(recipe))
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export") as scratch:
+            partial = Path(scratch, "model")
+            if merged:
+                partial.mkdir()
+                save_merged(partial, recipe, weights)
+                if (card := folder / "README.md").exists():
+                    (partial / "README.md").write_text(merged_card(card.read_text("utf-8")), encoding="utf-8")
+            else:
+                shutil.copytree(folder, partial)
+            partial.replace(out)
+    except OSError as error:
+        raise InputError(f"Cannot write to {out}: {error.strerror}. Choose another place.") from None
+    return out

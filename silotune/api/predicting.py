@@ -1,0 +1,104 @@
+"""Using a trained adapter on new text."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from scipy.special import expit, softmax
+
+from silotune.data.record import Record, Turn
+from silotune.data.records import to_records
+from silotune.data.table import locate, read_table
+from silotune.schema.columns import Columns
+from silotune.schema.errors import InputError
+from silotune.schema.files import describe
+from silotune.schema.run import AdapterInfo
+from silotune.schema.settings import Compute
+from silotune.training.adapter import find_adapter, load_info, load_weights
+from silotune.training.architecture import Architecture
+from silotune.training.backbone import load_backbone
+from silotune.training.inference import class_logits, generate
+from silotune.training.learner import Learner
+
+
+@dataclass(frozen=True)
+class Prediction:
+    row: int
+    """Position of the input, from 1."""
+    labels: tuple[str, ...] = ()
+    """Classification: the one likeliest label. Multi-label: all that are likelier than not."""
+    probabilities: dict[str, float] = field(default_factory=dict)
+    text: str | None = None
+    """Generation: the answer."""
+    stopped: bool | None = None
+    """Generation: whether the answer ended by itself, within `max_new_tokens`."""
+
+
+def predict(
+    run: str | Path,
+    texts: Sequence[str | tuple[str, str]] = (),
+    *,
+    file: str | Path | None = None,
+    columns: Mapping[str, Any] | None = None,
+    model: str | None = None,
+    device: str = "auto",
+    max_new_tokens: int = 256,
+) -> list[Prediction]:
+    """Predict for `texts` or for each row of `file`, with a run folder or an adapter folder.
+
+    A file is read with the job's templates; `columns` overrides any key of `[data]`. `model` says where the base
+    model is, if it has moved.
+    """
+    if bool(texts) == (file is not None) or isinstance(texts, str):
+        raise InputError("Give either a list of texts or a file to predict for.")
+    folder = find_adapter(Path(run))
+    info = load_info(folder)
+    try:
+        # Predictions should not depend on the machine, and should equal those of stock code.
+        compute, given = Compute(device=device, precision="fp32"), Columns.model_validate(dict(columns or {}))
+    except ValidationError as error:
+        raise InputError(describe(error)) from None
+    records = _typed(texts, info) if file is None else _read(locate(str(file), Path.cwd()), given, info)
+    recipe = info.recipe
+    architecture = Architecture.of(recipe, model)
+    weights, encoder = load_weights(folder, architecture), architecture.encoder(recipe.training)
+    learner = Learner(load_backbone(architecture, compute), recipe)
+
+    if recipe.task == "generation":
+        room = architecture.longest_input - encoder.max_length
+        prompts = encoder.prompts(records, reserve=max(0, max_new_tokens - room))
+        answers = generate(learner, weights, prompts, encoder.stop_ids, max_new_tokens)
+        return [
+            Prediction(r.row + 1, text=text, stopped=ended) for r, (text, ended) in zip(records, answers, strict=True)
+        ]
+    logits = class_logits(learner, weights, encoder.prompts(records))
+    several = recipe.task == "multi-label"
+    predictions = []
+    for record, row in zip(records, expit(logits) if several else softmax(logits, axis=1), strict=True):
+        chances = dict(zip(recipe.labels, row.tolist(), strict=True))
+        labels = [label for label, p in chances.items() if p > 0.5] if several else [recipe.labels[row.argmax()]]
+        predictions.append(Prediction(record.row + 1, tuple(labels), chances))
+    return predictions
+
+
+def _read(source: str, given: Columns, info: AdapterInfo) -> list[Record]:
+    columns, recipe = given.over(info.columns), info.recipe
+    return to_records(
+        read_table(source, columns), columns, recipe.task, recipe.labels, strict=True, labelled=False
+    ).records
+
+
+def _typed(texts: Sequence[str | tuple[str, str]], info: AdapterInfo) -> list[Record]:
+    records = []
+    for row, item in enumerate(texts):
+        text, pair = (item, None) if isinstance(item, str) else item
+        if (pair is None) != (info.columns.text_pair is None):
+            wanted = "pairs of texts" if pair is None else "single texts"
+            raise InputError(f"This adapter was trained on {wanted}. Give it the same.")
+        if info.recipe.task == "generation" and not info.columns.is_plain_text:
+            records.append(Record(row, str(row), turns=(Turn("user", text),)))
+        else:
+            records.append(Record(row, str(row), text, pair))
+    return records

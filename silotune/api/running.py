@@ -1,0 +1,59 @@
+"""Training on simulated sites."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from silotune.runtime.embedded import run_embedded
+from silotune.schema.files import load_json
+from silotune.schema.progress import Watcher, watching
+from silotune.schema.run import Summary
+from silotune.server_app.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class RunResult:
+    folder: Path
+    adapter: Path
+    summary: Summary
+
+
+def run(
+    job: str | Path,
+    *,
+    data_root: str | Path | None = None,
+    overrides: Sequence[str] = (),
+    out: str | Path | None = None,
+    resume: bool = False,
+    watcher: Watcher | None = None,
+) -> RunResult:
+    """Train a job file. `overrides` are `key.path=value`; `out` defaults to a new folder under ./runs.
+
+    Raises `InputError` before anything is spent, or `RunError` when the run cannot go on.
+    """
+    return _run(Path(job), Path(data_root) if data_root else None, overrides, out, resume, watcher)
+
+
+def demo(
+    *,
+    overrides: Sequence[str] = (),
+    out: str | Path | None = None,
+    resume: bool = False,
+    watcher: Watcher | None = None,
+) -> RunResult:
+    """Train on three synthetic clinics, whose files and job are written into the run folder."""
+    return _run(None, None, overrides, out, resume, watcher)
+
+
+def _run(
+    job: Path | None,
+    data_root: Path | None,
+    overrides: Sequence[str],
+    out: str | Path | None,
+    resume: bool,
+    watcher: Watcher | None,
+) -> RunResult:
+    folder = RunFolder.choose(out, job.stem if job else "demo", resume)
+    with watching(watcher):
+        run_embedded(job, data_root, overrides, folder.path, resume)
+    return RunResult(folder.path, folder.adapter, load_json(folder.summary, Summary))

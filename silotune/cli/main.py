@@ -1,0 +1,141 @@
+"""The `silotune` command. Heavy imports wait until a command needs them, so that --help is instant."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import silotune
+from silotune.schema.errors import InputError, SilotuneError
+
+cli = typer.Typer(
+    help="Fine-tune one language model across hospitals, with differential privacy at each.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A job.toml file.")]
+RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or an adapter folder.")]
+DataRoot = Annotated[Path | None, typer.Option(help="Where the job's relative paths start. Default: its folder.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key; KEY= unsets it. Repeatable.")
+]
+RunOut = Annotated[Path | None, typer.Option(help="The run folder. Default: a new one under ./runs.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Go on from the run folder's last checkpoint.")]
+Model = Annotated[str | None, typer.Option(help="Id or folder of the base model, if it has moved.")]
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(silotune.__version__)
+        raise typer.Exit
+
+
+@cli.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+@cli.command()
+def demo(overrides: Overrides = None, out: RunOut = None, resume: Resume = False) -> None:
+    """Train on three built-in synthetic clinics."""
+    from silotune.cli import display, progress
+
+    print("Three synthetic clinics train a triage model together. Every patient and note is made up.", flush=True)
+    with progress.shown() as watcher:
+        result = silotune.demo(overrides=overrides or (), out=out, resume=resume, watcher=watcher)
+    display.show_result(result)
+
+
+@cli.command()
+def plan(
+    job: JobFile,
+    data_root: DataRoot = None,
+    overrides: Overrides = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Show each site's noise, steps, epsilon and traffic. Spends nothing."""
+    from silotune.cli import display
+
+    result = silotune.plan(job, data_root=data_root, overrides=overrides or ())
+    if as_json:
+        print(result.model_dump_json(indent=2))
+    else:
+        display.show_plan(result)
+
+
+@cli.command()
+def run(
+    job: JobFile, data_root: DataRoot = None, overrides: Overrides = None, out: RunOut = None, resume: Resume = False
+) -> None:
+    """Train a job on simulated sites."""
+    from silotune.cli import display, progress
+
+    with progress.shown() as watcher:
+        result = silotune.run(
+            job, data_root=data_root, overrides=overrides or (), out=out, resume=resume, watcher=watcher
+        )
+    display.show_result(result)
+
+
+@cli.command()
+def predict(
+    run: RunPath,
+    file: Annotated[str | None, typer.Argument(metavar="[FILE]", help="A data file; each row is predicted.")] = None,
+    text: Annotated[
+        list[str] | None, typer.Option(help="A text to predict for, instead of a file. Repeatable.")
+    ] = None,
+    pair: Annotated[list[str] | None, typer.Option(help="The second text, once for each --text.")] = None,
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Override a key of [data], such as text={note}."),
+    ] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A new .csv or .jsonl file. Default: JSON Lines on standard output.")
+    ] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="Longest generated answer.")] = 256,
+    model: Model = None,
+    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+) -> None:
+    """Classify texts or generate answers with a trained adapter."""
+    from silotune.cli import predictions
+    from silotune.schema.files import apply_overrides
+
+    if bool(text) == bool(file):
+        raise InputError("Give either a FILE or --text.")
+    if pair and len(pair) != len(text or ()):
+        raise InputError("Give one --pair for each --text.")
+    predictions.check_destination(out)
+    texts: list[str | tuple[str, str]] = list(zip(text or (), pair, strict=True)) if pair else list(text or ())
+    columns = apply_overrides({}, overrides or ())
+    results = silotune.predict(
+        run, texts, file=file, columns=columns, model=model, device=device, max_new_tokens=max_new_tokens
+    )
+    predictions.write(results, out)
+
+
+@cli.command()
+def export(
+    run: RunPath,
+    out: Annotated[Path, typer.Option(help="A new folder.")],
+    merged: Annotated[bool, typer.Option("--merged", help="Write a whole model, which needs no PEFT.")] = False,
+    model: Model = None,
+) -> None:
+    """Copy out the adapter, or merge it into its base model."""
+    print(f"{'Model' if merged else 'Adapter'}: {silotune.export(run, out, merged=merged, model=model)}")
+
+
+def main() -> None:
+    """Exit with 0 when done, 2 for bad input, and 1 for any other failure."""
+    try:
+        cli()
+    except (SilotuneError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,82 @@
+"""A site's data, as examples. No cell's value can raise an error here: an unusable row is left out and logged."""
+
+import logging
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from silotune.data.record import Example, Record
+from silotune.data.records import MissingColumnError, to_records
+from silotune.data.table import locate, read_table
+from silotune.schema.columns import Columns
+from silotune.schema.errors import RefusalError
+from silotune.schema.files import load_json
+from silotune.schema.site import Dataset, RowSelection
+from silotune.schema.spec import JobSpec
+from silotune.training.architecture import Architecture
+from silotune.training.cache import FrozenCache
+
+log = logging.getLogger(__name__)
+
+Value = TypeVar("Value")
+
+_kept: ContextVar[dict[Hashable, Any] | None] = ContextVar("kept", default=None)
+
+
+@contextmanager
+def keeping_data() -> Iterator[None]:
+    """Keep what is read between messages, for one run of one job.
+
+    It is off unless a runtime asks, because a worker of Flower's engine serves different sites in turn.
+    """
+    token = _kept.set({})
+    try:
+        yield
+    finally:
+        _kept.reset(token)
+
+
+class Holdings:
+    def __init__(self, dataset: Dataset, folder: Path, spec: JobSpec, architecture: Architecture) -> None:
+        self._dataset, self._folder, self._spec, self._architecture = dataset, folder, spec, architecture
+
+    def examples(self, part: Literal["train", "test"]) -> list[Example]:
+        return _keep(("examples", self._folder, part), lambda: self._encode(part))
+
+    def cache(self, megabytes: int) -> FrozenCache:
+        return _keep("frozen", lambda: FrozenCache(megabytes))
+
+    def _encode(self, part: Literal["train", "test"]) -> list[Example]:
+        dataset = self._dataset
+        source, columns = locate(getattr(dataset, part), self._folder), dataset.over(Columns())
+        by_row = _keep(("records", source, columns.model_dump_json()), lambda: self._read(source, columns))
+        rows = getattr(load_json(self._folder / dataset.rows, RowSelection), part) if dataset.rows else by_row
+        records = [by_row[row] for row in rows if row in by_row]
+        encoder = _keep("encoder", lambda: self._architecture.encoder(self._spec.training))
+        examples = [example for example in encoder.encode(records) if example is not None]
+        if len(examples) < len(records):
+            log.warning("%s: %d rows give no usable tokens, and count as zero.", source, len(records) - len(examples))
+        return examples
+
+    def _read(self, source: str, columns: Columns) -> dict[int, Record]:
+        try:
+            found = to_records(read_table(source, columns), columns, self._spec.task, self._spec.labels, strict=False)
+        except MissingColumnError as error:
+            log.error("%s", error)
+            raise RefusalError(
+                "columns", f"The data set lacks a column that {self._spec.task} needs. The site's log names it."
+            ) from None
+        if found.problems:
+            log.warning("%d unusable rows count as zero. The first: %s", len(found.problems), found.problems[0])
+        return {record.row: record for record in found.records}
+
+
+def _keep(key: Hashable, make: Callable[[], Value]) -> Value:
+    kept = _kept.get()
+    if kept is None:
+        return make()
+    if key not in kept:
+        kept[key] = make()
+    return kept[key]

@@ -1,0 +1,176 @@
+"""A site's durable record of what it has spent: one SQLite file of events, which are only ever added."""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from silotune.privacy.accounting import Filter, lifetime_filter, merged
+from silotune.privacy.calibration import Terms
+from silotune.schema.errors import InputError, RefusalError
+from silotune.schema.messages import Event
+from silotune.schema.spec import JobSpec
+
+FORMAT = 1
+
+_TABLES = f"""
+BEGIN IMMEDIATE;
+CREATE TABLE populations (
+    name TEXT PRIMARY KEY, unit TEXT NOT NULL,
+    epsilon REAL NOT NULL, delta REAL NOT NULL, renyi_order INTEGER NOT NULL);
+CREATE TABLE jobs (
+    run TEXT PRIMARY KEY, spec TEXT NOT NULL, population TEXT NOT NULL REFERENCES populations,
+    epsilon REAL NOT NULL, delta REAL NOT NULL, renyi_order INTEGER NOT NULL,
+    sample_rate REAL NOT NULL, noise_multiplier REAL NOT NULL, steps INTEGER NOT NULL);
+CREATE TABLE events (
+    id INTEGER PRIMARY KEY, at TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP,
+    population TEXT NOT NULL REFERENCES populations, run TEXT NOT NULL, round INTEGER NOT NULL,
+    mechanism TEXT NOT NULL, sample_rate REAL, noise_multiplier REAL, steps INTEGER NOT NULL);
+CREATE TABLE replies (run TEXT PRIMARY KEY, request TEXT NOT NULL, content BLOB NOT NULL);
+PRAGMA user_version = {FORMAT};
+COMMIT;
+"""
+
+
+@dataclass(frozen=True)
+class Job:
+    run: str
+    spec: JobSpec
+    population: str
+
+
+class Ledger:
+    """Safe under concurrent processes: every decision is made and written inside one exclusive transaction."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @classmethod
+    def create(cls, path: Path) -> "Ledger":
+        """Only an explicit call makes a ledger. Making one on demand would turn a lost file into a fresh budget."""
+        path.touch(mode=0o600, exist_ok=False)
+        with closing(sqlite3.connect(path, isolation_level=None)) as db:
+            db.executescript(_TABLES)
+        return cls(path)
+
+    def lifetime(self, population: str, unit: str, epsilon: float, delta: float) -> Filter:
+        """A population's filter, fixed the first time that it is asked for."""
+        with self._transaction() as db:
+            order = lifetime_filter(epsilon, delta).order
+            row = (population, unit, epsilon, delta, order)
+            db.execute("INSERT OR IGNORE INTO populations VALUES (?, ?, ?, ?, ?)", row)
+            (held_unit,) = db.execute("SELECT unit FROM populations WHERE name = ?", (population,)).fetchone()
+            held = _lifetime(db, population)
+        if (held_unit, held.epsilon, held.delta) != (unit, epsilon, delta):
+            raise RefusalError(
+                "population",
+                f"The ledger holds the population '{population}' at epsilon {held.epsilon:g} and delta {held.delta:g} "
+                f"for each {held_unit}, and that cannot change. The site must restore these values in its site file.",
+            )
+        return held
+
+    def terms(self, job: Job) -> Terms | None:
+        """The terms of a job that has been charged before."""
+        with self._transaction() as db:
+            return _terms(db, job)
+
+    def events(self, population: str, run: str | None = None) -> list[Event]:
+        """What a population has been charged, in all or by one job."""
+        with self._transaction() as db:
+            return merged(_events(db, population, run))
+
+    def steps_left(self, job: Job, terms: Terms, noise_multiplier: float) -> int:
+        with self._transaction() as db:
+            return _steps_left(db, job, terms, noise_multiplier)
+
+    def charge(self, job: Job, terms: Terms, round_: int, wanted: Event) -> int:
+        """Charge as many of the wanted steps as both filters allow, and return that number once it is on disk."""
+        with self._transaction() as db:
+            held = _terms(db, job)
+            if held is None:
+                limit = terms.filter
+                row = (job.run, job.spec.model_dump_json(), job.population, limit.epsilon, limit.delta, limit.order)
+                planned = (terms.sample_rate, terms.noise_multiplier, terms.steps)
+                db.execute("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row + planned)
+            if (held or terms) != terms or wanted.sample_rate != terms.sample_rate:
+                raise RefusalError("job", "The job's terms changed while it was running. Send the round again.")
+            steps = min(wanted.steps, _steps_left(db, job, terms, wanted.noise_multiplier))
+            if steps:
+                _add_event(db, job, round_, "dp-sgd", wanted.sample_rate, wanted.noise_multiplier, steps)
+        return steps
+
+    def note_unbounded(self, job: Job, round_: int, mechanism: str, steps: int) -> None:
+        """Record a release that has no guarantee, and so no cost that a filter could add up."""
+        with self._transaction() as db:
+            _add_event(db, job, round_, mechanism, None, None, steps)
+
+    def store_reply(self, run: str, request: str, content: bytes) -> None:
+        """Keep a job's latest reply, so that the same request can be answered again at no cost."""
+        with self._transaction() as db:
+            db.execute("INSERT OR REPLACE INTO replies VALUES (?, ?, ?)", (run, request, content))
+
+    def stored_reply(self, run: str, request: str) -> bytes | None:
+        with self._transaction() as db:
+            row = db.execute("SELECT content FROM replies WHERE run = ? AND request = ?", (run, request)).fetchone()
+        return row[0] if row else None
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sqlite3.Connection]:
+        try:
+            uri = f"{self.path.resolve().as_uri()}?mode=rw"
+            with closing(sqlite3.connect(uri, uri=True, timeout=60, isolation_level=None)) as db:
+                # EXTRA also syncs the folder, without which a power cut can bring the journal back and undo a commit.
+                db.execute("PRAGMA synchronous = EXTRA")
+                db.execute("BEGIN IMMEDIATE")
+                (version,) = db.execute("PRAGMA user_version").fetchone()
+                if version != FORMAT:
+                    raise sqlite3.DatabaseError(f"its format is {version}, and this release reads {FORMAT}")
+                yield db
+                db.execute("COMMIT")
+        except sqlite3.Error as error:
+            raise InputError(
+                f"The ledger {self.path} cannot be used ({error}). Nothing is trained without it. "
+                "Restore the file; a new one would forget what was spent."
+            ) from None
+
+
+def _lifetime(db: sqlite3.Connection, population: str) -> Filter:
+    query = "SELECT epsilon, delta, renyi_order FROM populations WHERE name = ?"
+    return Filter(*db.execute(query, (population,)).fetchone())
+
+
+def _terms(db: sqlite3.Connection, job: Job) -> Terms | None:
+    row = db.execute("SELECT * FROM jobs WHERE run = ?", (job.run,)).fetchone()
+    if row is None:
+        return None
+    if Job(row[0], JobSpec.model_validate_json(row[1]), row[2]) != job:
+        raise RefusalError("job", "This run began with other settings, and a run cannot change. Start a new one.")
+    return Terms(Filter(*row[3:6]), *row[6:])
+
+
+def _events(db: sqlite3.Connection, population: str, run: str | None) -> list[Event]:
+    rows = db.execute(
+        "SELECT sample_rate, noise_multiplier, steps FROM events "
+        "WHERE mechanism = 'dp-sgd' AND population = :population AND (:run IS NULL OR run = :run) ORDER BY id",
+        {"population": population, "run": run},
+    )
+    return [Event(sample_rate=rate, noise_multiplier=noise, steps=steps) for rate, noise, steps in rows]
+
+
+def _steps_left(db: sqlite3.Connection, job: Job, terms: Terms, noise_multiplier: float) -> int:
+    filters = ((terms.filter, job.run), (_lifetime(db, job.population), None))
+    return min(
+        limit.steps_left(_events(db, job.population, run), terms.sample_rate, noise_multiplier)
+        for limit, run in filters
+    )
+
+
+def _add_event(
+    db: sqlite3.Connection, job: Job, round_: int, mechanism: str, rate: float | None, noise: float | None, steps: int
+) -> None:
+    db.execute(
+        "INSERT INTO events (population, run, round, mechanism, sample_rate, noise_multiplier, steps) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?)",
+        (job.population, job.run, round_, mechanism, rate, noise, steps),
+    )

@@ -1,0 +1,63 @@
+"""DP-SGD's mechanism. One frozen object samples, clips, adds noise and names the event to charge."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+import torch
+
+from silotune.privacy.clipping import clipped_sum
+from silotune.privacy.stream import SecureStream
+from silotune.schema.messages import Event
+
+Row = TypeVar("Row")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Each step is one Poisson-subsampled Gaussian release, for adding or removing one unit.
+
+    A step is `sample`, then `reduce` over each sampled unit's gradient exactly once, then `release` of the total.
+    No field may depend on the data.
+    """
+
+    size: int
+    """The number of units that the site declares. The true count is never used."""
+    sample_rate: float
+    noise_multiplier: float
+    clip_norm: float
+    max_rows: int
+    steps: int
+    stream: SecureStream = field(default_factory=SecureStream, repr=False, compare=False)
+
+    @property
+    def event(self) -> Event:
+        return Event(sample_rate=self.sample_rate, noise_multiplier=self.noise_multiplier, steps=self.steps)
+
+    @property
+    def expected_batch(self) -> float:
+        return self.sample_rate * self.size
+
+    @property
+    def noise_deviation(self) -> float:
+        """Of each coordinate of a release."""
+        return self.noise_multiplier * self.clip_norm / self.expected_batch
+
+    def sample(self, units: Sequence[Sequence[Row]]) -> list[Sequence[Row]]:
+        """Take each unit independently, and of a large unit a secret choice of its rows."""
+        taken = (self.stream.uniform(len(units)) <= self.sample_rate).nonzero().flatten().tolist()
+        return [self._cap(units[index]) for index in taken]
+
+    def reduce(self, gradients: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        """The sum of some units' gradients, each clipped and then multiplied by its weight, at most 1."""
+        return clipped_sum(gradients, self.clip_norm, weights)
+
+    def release(self, total: torch.Tensor) -> torch.Tensor:
+        """The noisy mean. An empty batch has a total of zero and gets the same noise."""
+        noise = self.stream.normal(total.numel(), total.device)
+        return noise.mul_(self.noise_multiplier * self.clip_norm).add_(total).div_(self.expected_batch)
+
+    def _cap(self, rows: Sequence[Row]) -> Sequence[Row]:
+        if len(rows) <= self.max_rows:
+            return rows
+        return [rows[index] for index in self.stream.uniform(len(rows)).argsort()[: self.max_rows].tolist()]

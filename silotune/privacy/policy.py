@@ -1,0 +1,36 @@
+"""Whether a site permits a job. The answer depends on the job and the site file alone; no data is open yet."""
+
+from silotune.schema.errors import RefusalError
+from silotune.schema.site import Dataset, Site
+from silotune.schema.spec import JobSpec
+
+
+def admit(spec: JobSpec, site: Site) -> Dataset:
+    """The data set that the job may train on. Raises `RefusalError`, naming the rule, otherwise."""
+    policy, privacy = site.policy, spec.privacy
+    if site.name not in spec.budgets:
+        raise RefusalError("site", f"The job does not list the site '{site.name}'. Add [sites.{site.name}].")
+    if spec.dataset not in site.datasets:
+        raise RefusalError("dataset", f"This site has no data set '{spec.dataset}'. Ask it for the name.")
+    if spec.model not in policy.models:
+        raise RefusalError("models", f"The model '{spec.model}' is not permitted. Ask the site to list it.")
+    if privacy.mechanism not in policy.mechanisms:
+        raise RefusalError("mechanisms", f"The mechanism '{privacy.mechanism}' is not permitted. Use 'dp-sgd'.")
+    dataset = site.datasets[spec.dataset]
+
+    limits: list[tuple[str, str, float, float]] = [
+        ("max_rank", "rank", spec.lora.rank, policy.max_rank),
+        ("max_steps", "number of steps", spec.site_rounds * spec.training.local_steps, policy.max_steps),
+        ("max_length", "max_length", spec.training.max_length, policy.max_length),
+    ]
+    epsilon = spec.budgets[site.name]
+    if privacy.mechanism != "none":
+        if epsilon is None:
+            raise RefusalError("epsilon", f"The job gives the site '{site.name}' no epsilon. Set one.")
+        lifetime = site.populations[dataset.population].epsilon
+        limits.append(("max_epsilon", "epsilon", epsilon, min(policy.max_epsilon or lifetime, lifetime)))
+        limits.append(("max_delta", "delta", privacy.delta, policy.max_delta))
+    for rule, what, asked, most in limits:
+        if not asked <= most:
+            raise RefusalError(rule, f"The job's {what} is {asked:g}, and this site permits {most:g}. Lower it.")
+    return dataset

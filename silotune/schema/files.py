@@ -1,0 +1,119 @@
+"""Reading and writing the files that the schemas describe."""
+
+import os
+import tomllib
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import tomli_w
+from pydantic import BaseModel, TypeAdapter, ValidationError
+from pydantic_core import ErrorDetails
+
+from silotune.schema.decoding import decode
+from silotune.schema.errors import InputError
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def load_toml(path: Path, schema: type[Model], overrides: Iterable[str] = ()) -> Model:
+    """Read a TOML file, apply `key.path=value` overrides, and validate it."""
+    try:
+        document = tomllib.loads(decode(_read(path), str(path)).replace("\r\n", "\n").replace("\r", "\n"))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}. Text needs straight quotes, decimals need a point, "
+            "and a path with backslashes needs single quotes."
+        ) from None
+    try:
+        return schema.model_validate(apply_overrides(document, overrides))
+    except ValidationError as error:
+        raise InputError(f"{path}: {describe(error)}") from None
+
+
+def load_json(path: Path, schema: type[Model]) -> Model:
+    try:
+        return schema.model_validate_json(_read(path))
+    except ValidationError as error:
+        raise InputError(f"{path} is damaged, or was written by a newer Silotune: {describe(error)}") from None
+
+
+def save_toml(path: Path, model: BaseModel) -> None:
+    write_atomically(path, tomli_w.dumps(model.model_dump(exclude_none=True, exclude_unset=True)).encode())
+
+
+def save_json(path: Path, model: BaseModel) -> None:
+    write_atomically(path, model.model_dump_json(indent=2).encode() + b"\n")
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """After a crash at any moment, `path` holds all of the old content or all of the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("wb") as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def describe(error: ValidationError) -> str:
+    """The first problem, in words. Later ones often follow from it."""
+    first = error.errors()[0]
+    key = ".".join(str(part) for part in first["loc"] if part != "[key]")
+    return f"`{key}`: {_problem(first)}" if key else _problem(first)
+
+
+def _problem(error: ErrorDetails) -> str:
+    if error["type"] == "missing":
+        return "this key is required. Add it."
+    if error["type"] == "value_error":
+        return str(error["ctx"]["error"])
+    if error["loc"][-1:] == ("[key]",):
+        return "a name takes up to 64 letters, digits, dots, dashes and underscores, and starts with a letter or digit."
+    wants_table = error["type"] in ("model_type", "dict_type")
+    wanted = "should be a table" if wants_table else error["msg"].removeprefix("Input ")
+    return f"{wanted}, but is {error['input']!r:.80}."
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+
+
+def apply_overrides(document: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
+    for override in overrides:
+        _apply(document, override)
+    return document
+
+
+def _apply(document: dict[str, Any], override: str) -> None:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not equals or not key:
+        raise InputError(f"The override '{override}' is not of the form key=value, such as lora.rank=4.")
+    *tables, last = key.split(".")
+    for name in tables:
+        if name == "validation" and isinstance(document.get(name), str):
+            document[name] = {"file": document[name]}
+        document = document.setdefault(name, {})
+        if not isinstance(document, dict):
+            raise InputError(f"Cannot set {key}, because `{name}` is not a table. Check the key.")
+    if not text:
+        document.pop(last, None)
+        return
+    try:
+        document[last] = tomllib.loads(f"value = {text}")["value"]
+    except tomllib.TOMLDecodeError:
+        # A shell strips quotes, so a bare word is text.
+        document[last] = text
+
+
+def split_overrides(text: str) -> list[str]:
+    """Overrides from one string, since Flower's run config holds no lists: `a=1; b=2`, or a JSON array."""
+    if text.lstrip().startswith("["):
+        try:
+            return TypeAdapter(list[str]).validate_json(text)
+        except ValidationError:
+            raise InputError(f"Cannot read the overrides {text}. Write them as 'a=1; b=2'.") from None
+    return [part for part in text.split(";") if part.strip()]

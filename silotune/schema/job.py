@@ -1,0 +1,130 @@
+"""The operator's job.toml."""
+
+import math
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from silotune.schema.base import Count, Epsilon, Name, Strict
+from silotune.schema.columns import Columns, Split
+from silotune.schema.errors import InputError, nearest
+from silotune.schema.settings import Compute, Feedback, Metric, Scales
+from silotune.schema.spec import JobSpec, Recipe
+
+MAX_SITES = 1000
+
+
+class JobSite(Columns):
+    """A site's budget, and in simulation its files. It may override any key of `[data]`."""
+
+    train: str | None = Field(None, description="Training file, in simulation.")
+    test: str | None = Field(None, description="Held-out file, in simulation.")
+    epsilon: Epsilon | None = Field(None, description="This site's budget for the job.")
+    domain: Name | None = Field(None, description="Takes the budget from `[domains.NAME]`.")
+    size: Count | None = Field(None, description="Declared number of units; the true count if unset.")
+    lifetime_epsilon: Epsilon | None = Field(None, description="Simulated lifetime budget; the job's if unset.")
+    max_train_units: Count | None = Field(None, description="Train on a seeded subset of this many units.")
+    max_test_units: Count | None = Field(None, description="Evaluate on a seeded subset of this many units.")
+
+
+class Domain(Strict):
+    epsilon: Epsilon = Field(description="Budget of each site in this domain.")
+
+
+class Validation(Columns):
+    """Public data at the server. It may override any key of `[data]`."""
+
+    file: str = Field(description="The file. It must hold nobody's private records.")
+    metric: Metric | None = Field(None, description="Picks the best round: `macro_f1`, or `loss` for generation.")
+    patience: Count | None = Field(None, description="Stop after this many rounds without a new best.")
+
+
+def _file_or_table(value: Any) -> Any:
+    return {"file": value} if isinstance(value, str) else value
+
+
+class Job(Recipe):
+    strategy: Literal["domain-dp-fedavg", "fedavg"] = Field(
+        "domain-dp-fedavg", description="`fedavg` is the same average with no noise scales and no feedback."
+    )
+    start_from: str | None = Field(None, description="Run or adapter folder to start from.")
+    holdout: float | None = Field(
+        None, gt=0, lt=1, description="Score on this share of the training units, and open no test file. For tuning."
+    )
+    data: Columns = Columns()
+    sites: dict[Name, JobSite] = Field({}, max_length=MAX_SITES)
+    split: Split | None = None
+    domains: dict[Name, Domain] = {}
+    validation: Annotated[Validation | None, BeforeValidator(_file_or_table)] = None
+    feedback: Feedback | None = None
+    compute: Compute = Compute()
+
+    @model_validator(mode="after")
+    def _has_sites(self) -> Self:
+        if not self.sites and not self.split:
+            raise ValueError("the job has no sites. Add a [sites.NAME] table for each, or a [split] table.")
+        if len({name.casefold() for name in self.sites}) < len(self.sites):
+            raise ValueError("two sites' names differ only in case. Rename one.")
+        if self.split and self.split.sites > MAX_SITES:
+            raise ValueError(f"`split.sites` is above the limit of {MAX_SITES}. Lower it.")
+        for name, site in self.sites.items():
+            if self.split and (site.train or site.test or site.model_fields_set & set(Columns.model_fields)):
+                raise ValueError(f"[sites.{name}] names files or columns, but [split] and [data] supply them here.")
+            if site.domain is not None and site.epsilon is not None:
+                raise ValueError(f"[sites.{name}] has both `epsilon` and `domain`. Keep one.")
+            if site.domain is not None and site.domain not in self.domains:
+                guess = nearest(site.domain, self.domains)
+                fix = f"Did you mean '{guess}'?" if guess else f"Add [domains.{site.domain}] with its `epsilon`."
+                raise ValueError(f"[sites.{name}] is in the unknown domain '{site.domain}'. {fix}")
+        return self
+
+    @model_validator(mode="after")
+    def _fits_the_strategy(self) -> Self:
+        if self.strategy == "fedavg" and (self.feedback or self.privacy.scales != Scales()):
+            raise ValueError('`fedavg` has no feedback or noise scales. Use strategy = "domain-dp-fedavg".')
+        if self.feedback and self.feedback.source == "validation" and not self.validation:
+            raise ValueError('[feedback] needs a score. Add a public `validation` file, or set source = "sites".')
+        if self.feedback and self.feedback.source == "sites" and self.server.evaluate_every == 0:
+            raise ValueError("[feedback] from the sites needs their scores. Set `server.evaluate_every` to 1 or more.")
+        metrics = {table.metric for table in (self.feedback, self.validation) if table} - {None, "loss"}
+        if self.task == "generation" and metrics:
+            raise ValueError(f'a generation job has no {metrics.pop()}. Set metric = "loss".')
+        return self
+
+    @property
+    def first_columns(self) -> Columns:
+        """The first site's columns, which stand for the job's when an adapter is used later."""
+        return next(iter(self.sites.values()), JobSite()).over(self.data)
+
+    def site(self, name: str) -> JobSite:
+        return self.sites.get(name, JobSite())
+
+    def budget(self, name: str) -> float | None:
+        """A site's epsilon for this job, or None without privacy."""
+        if self.privacy.mechanism == "none":
+            return None
+        site = self.site(name)
+        epsilon = self.domains[site.domain].epsilon if site.domain else site.epsilon or self.privacy.epsilon
+        if epsilon is None:
+            raise InputError(
+                f"Site '{name}' has no budget. Set `epsilon` under [sites.{name}], or under [privacy] for all sites. "
+                'To train without privacy, set mechanism = "none" under [privacy].'
+            )
+        return epsilon
+
+    def spec(self, names: list[str] | None = None) -> JobSpec:
+        """What the sites are sent. `names` defaults to the job's `[sites.*]` tables."""
+        names = names or list(self.sites)
+        asked = sites_per_round(self.server.fraction, len(names))
+        if (self.server.quorum or 0) > asked:
+            raise InputError(f"`server.quorum` is {self.server.quorum}, but a round has only {asked} sites. Lower it.")
+        return JobSpec(
+            **{key: getattr(self, key) for key in Recipe.model_fields},
+            budgets={name: self.budget(name) for name in names},
+            site_rounds=math.ceil(self.rounds * asked / len(names)),
+            noise_floor=self.feedback.floor if self.feedback else 1.0,
+        )
+
+
+def sites_per_round(fraction: float, sites: int) -> int:
+    return max(1, round(fraction * sites))

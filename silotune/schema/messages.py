@@ -1,0 +1,109 @@
+"""All that passes between the server and a site, apart from the tensors.
+
+The reply models are the allow-list: a field that is not here cannot leave a site.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from silotune.schema.base import Count, Delta, Epsilon, Name, NonNegative, Positive, Share, Strict
+from silotune.schema.spec import JobSpec
+
+
+class Request(Strict):
+    format: Literal[1] = 1
+    run: str = Field(pattern=r"^[0-9a-f]{32}$")
+    """Stays the same when a run is resumed, unlike Flower's run id."""
+    spec: JobSpec
+    round: int = Field(0, ge=0)
+    noise_factor: Share = 1.0
+    """Utility feedback: the share of the planned noise to use."""
+    simulated_site: str | None = None
+    """Path of a generated site file. Only a node of Flower's simulation engine opens it."""
+
+
+class Event(Strict):
+    """`steps` releases of the Poisson-subsampled Gaussian mechanism."""
+
+    sample_rate: Share
+    noise_multiplier: Positive
+    steps: Count
+
+
+class Account(Strict):
+    """A job's standing in a site's ledger."""
+
+    epsilon: Epsilon
+    delta: Delta
+    order: Count
+    sample_rate: Share
+    noise_multiplier: Positive
+    """As planned, before any feedback."""
+    events: list[Event]
+    budget_used: NonNegative
+    lifetime_share: NonNegative
+    """The share of the lifetime budget that the job takes if it runs as planned."""
+
+
+class Enrolled(Strict):
+    kind: Literal["enrolled"] = "enrolled"
+    site: Name
+    size: Count
+    unit: str
+    labels: list[str]
+    """The job's labels that this site supervises."""
+    batch_size: Count
+    evaluates: bool
+    account: Account | None
+
+
+class Trained(Strict):
+    """Comes with the site's update, unless `steps` is 0."""
+
+    kind: Literal["trained"] = "trained"
+    steps: int = Field(ge=0)
+    retired: bool
+    """The budget allows no further step."""
+    account: Account | None
+
+
+class LabelScores(Strict):
+    accuracy: float
+    macro_f1: float
+
+
+class Scores(Strict):
+    loss: float | None = None
+    accuracy: float | None = None
+    macro_f1: float | None = None
+    majority_accuracy: float | None = None
+    """What always answering the commonest class would score."""
+    majority_macro_f1: float | None = None
+    labels: dict[str, LabelScores] | None = None
+
+
+class Evaluated(Strict):
+    kind: Literal["evaluated"] = "evaluated"
+    scores: Scores
+
+
+class Refused(Strict):
+    kind: Literal["refused"] = "refused"
+    site: Name | None
+    rule: str
+    reason: str
+
+
+class Failed(Strict):
+    """Carries nothing: the cause stays in the site's log."""
+
+    kind: Literal["failed"] = "failed"
+
+
+Answer = Enrolled | Trained | Evaluated | Refused | Failed
+
+
+class Reply(Strict):
+    format: Literal[1] = 1
+    answer: Annotated[Answer, Field(discriminator="kind")]

@@ -1,0 +1,123 @@
+"""What a run folder and an adapter folder hold."""
+
+from typing import Literal
+
+from silotune.schema.base import Strict
+from silotune.schema.columns import Columns
+from silotune.schema.messages import Event, Scores
+from silotune.schema.settings import Mechanism
+from silotune.schema.spec import Recipe
+
+Status = Literal["running", "completed", "interrupted", "failed"]
+
+
+class SharedRecords(Strict):
+    """Records that several simulated sites hold. Each site's budget is spent on them, so the budgets add up."""
+
+    sites: list[str]
+    count: int
+    epsilon: float | None
+    delta: float | None
+
+
+class Manifest(Strict):
+    """run.json: written once, when the run is created."""
+
+    format: Literal[1] = 1
+    run: str
+    sites: list[str]
+    simulated: bool
+    data_digests: dict[str, str] = {}
+    shared_records: list[SharedRecords] = []
+
+
+class SiteRound(Strict):
+    steps: int = 0
+    dropped: str | None = None
+    """Why the site's update was not used."""
+    retired: bool = False
+    budget_used: float | None = None
+    metrics: Scores | None = None
+    bytes_down: int = 0
+    bytes_up: int = 0
+
+
+class Round(Strict):
+    """A line of metrics.jsonl."""
+
+    format: Literal[1] = 1
+    round: int
+    seconds: float
+    noise_factor: float
+    validation: Scores | None
+    sites: dict[str, SiteRound]
+
+
+class StrategyState(Strict):
+    noise_factor: float = 1.0
+    server_steps: int = 0
+    retired: list[str] = []
+
+
+class Progress(Strict):
+    """The header of a checkpoint."""
+
+    format: Literal[1] = 1
+    history: list[Round] = []
+    best_round: int | None = None
+    strategy: StrategyState = StrategyState()
+
+
+class Guarantee(Strict):
+    mechanism: Mechanism
+    unit: str
+    budget: float | None = None
+    epsilon: float | None = None
+    """The proved bound, which is the budget however little of it was used. None where there is no guarantee."""
+    delta: float | None = None
+    order: int | None = None
+    budget_used: float | None = None
+    events: list[Event] = []
+    statement: str
+
+
+class SiteSummary(Strict):
+    size: int
+    size_declared: bool
+    """False where a simulation used the true number of units, which the guarantee then takes to be public."""
+    labels: list[str]
+    steps: int
+    retired_in_round: int | None
+    bytes_down: int
+    bytes_up: int
+    metrics: Scores | None
+    privacy: Guarantee
+
+
+class Summary(Strict):
+    """summary.json."""
+
+    format: Literal[1] = 1
+    status: Status
+    error: str | None = None
+    model: str
+    task: str
+    rounds: int = 0
+    """Rounds that finished."""
+    stopped_early: str | None = None
+    best_round: int | None = None
+    seconds: float = 0.0
+    validation: Scores | None = None
+    sites: dict[str, SiteSummary] = {}
+    shared_records: list[SharedRecords] = []
+    caveats: list[str] = []
+    """What the guarantee does not cover in this run."""
+    versions: dict[str, str] = {}
+
+
+class AdapterInfo(Strict):
+    """silotune.json: what `predict` needs beside PEFT's own files."""
+
+    format: Literal[1] = 1
+    recipe: Recipe
+    columns: Columns

@@ -1,0 +1,102 @@
+"""The tables of a job file that steer training."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from silotune.schema.base import Count, Delta, Epsilon, NonNegative, Positive, Share, Strict
+
+Mechanism = Literal["dp-sgd", "weight-noise", "none"]
+Metric = Literal["macro_f1", "accuracy", "loss"]
+Scale = Annotated[float, Field(ge=0.01, le=100)]
+Rate = Annotated[float, Field(gt=0, le=1000)]
+
+
+class Scales(Strict):
+    """A tensor's noise scale is the product of the entries that apply to it."""
+
+    depth: list[Scale] = Field([1.0], min_length=1, description="Equal bands of layers, from input to output.")
+    a: Scale = Field(1.0, description="LoRA's A matrices.")
+    b: Scale = Field(1.0, description="LoRA's B matrices.")
+    head: Scale = Field(1.0, description="The classification head.")
+
+
+class Privacy(Strict):
+    mechanism: Mechanism = Field(
+        "dp-sgd", description="`weight-noise` gives no formal guarantee; `none` trains without privacy."
+    )
+    epsilon: Epsilon | None = Field(None, description="Budget of each site that has no `epsilon` or `domain`.")
+    delta: Delta = Field(1e-5, description="The guarantee's delta.")
+    clip_norm: float = Field(0.1, ge=1e-6, le=1e6, description="Bound on the norm of one unit's gradient.")
+    max_rows_per_unit: Count = Field(8, description="Most rows of one unit that a step uses.")
+    scales: Scales = Field(Scales(), description="Noise scales by layer and matrix.")
+
+
+class Lora(Strict):
+    rank: int = Field(8, gt=0, le=1024, description="Rank of each adapter.")
+    alpha: Positive | None = Field(None, description="Updates are scaled by alpha / rank. Twice the rank if unset.")
+    target_modules: list[str] | None = Field(
+        None, min_length=1, description="Ends of the names of the linear layers to adapt; all of them if unset."
+    )
+    layers: Count | None = Field(None, description="Adapt only this many layers, from the top; all if unset.")
+
+    @property
+    def scaling(self) -> float:
+        return (self.alpha or 2.0 * self.rank) / self.rank
+
+
+class Training(Strict):
+    mode: Literal["lora", "head"] = Field("lora", description="`head` trains the classification head alone.")
+    pooling: Literal["auto", "native"] = Field(
+        "auto", description="`auto` classifies the mean of the tokens on BERT-style encoders; `native` never does."
+    )
+    optimizer: Literal["adam", "sgd"] = Field("adam", description="Optimizer at the sites; restarted every round.")
+    learning_rate: Rate = Field(1e-3, description="Learning rate of the adapters.")
+    head_learning_rate: Rate = Field(1e-2, description="Learning rate of the classification head.")
+    momentum: float = Field(0.0, ge=0, lt=1, description="SGD's momentum, or Adam's first beta.")
+    weight_decay: NonNegative = Field(0.0, description="Decoupled weight decay, as in AdamW.")
+    schedule: Literal["constant", "linear", "cosine"] = Field("linear", description="Decay over the whole run.")
+    warmup: float = Field(0.0, ge=0, lt=1, description="Share of the run over which the rate rises.")
+    batch_size: Count | None = Field(
+        None, description="Expected units a step. If unset, a fifth of the site's size, and at most 512."
+    )
+    local_steps: Count = Field(4, description="Steps that a site takes in a round.")
+    proximal_mu: NonNegative = Field(0.0, description="FedProx: strength of the pull to the round's starting weights.")
+    class_weights: dict[str, Positive] = Field({}, description="`{label = weight}`; other labels weigh 1.")
+    max_length: int = Field(256, ge=8, description="Most tokens of one example.")
+    keep: Literal["start", "end", "both"] = Field("start", description="Which part of a longer text is kept.")
+
+
+class Server(Strict):
+    optimizer: Literal["average", "adam"] = Field("average", description="What the server does with the mean update.")
+    learning_rate: Rate | None = Field(None, description="Server's rate: 1 for `average` and 0.01 for `adam` if unset.")
+    fraction: Share = Field(1.0, description="Share of the sites that train in each round.")
+    quorum: Count | None = Field(None, description="Updates that a round needs; over half of those asked if unset.")
+    timeout: Positive = Field(3600.0, description="Seconds to wait for the sites in each exchange.")
+    evaluate_every: int = Field(1, ge=0, description="Rounds between evaluations at the sites; 0 for only at the end.")
+    wire_dtype: Literal["float32", "float16"] = Field("float32", description="Type in which updates leave the sites.")
+
+
+class Feedback(Strict):
+    """While the score is worse than the threshold, each round multiplies the noise by `factor`."""
+
+    metric: Metric = Field("accuracy", description="The utility proxy.")
+    threshold: float = Field(description="Noise is lowered after a round that scores worse than this.")
+    factor: float = Field(0.9, gt=0, lt=1, description="Multiplies the noise each time.")
+    floor: float = Field(0.5, ge=0.05, le=1, description="Lowest share of the planned noise.")
+    source: Literal["validation", "sites"] = Field(
+        "validation", description="The server's public validation set, or the mean of the scores that sites release."
+    )
+
+
+class Compute(Strict):
+    """How a machine does the work. It never travels: each site and the server have their own."""
+
+    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="`auto` is CUDA if present, else CPU.")
+    precision: Literal["auto", "bf16", "fp32"] = Field(
+        "auto", description="Type of the frozen weights; `auto` is bf16 where the hardware is fast at it."
+    )
+    micro_batch_tokens: Count | None = Field(None, description="Tokens in one pass; chosen for the device if unset.")
+    checkpointing: bool = Field(False, description="Recompute activations in the backward pass, to save memory.")
+    quantize: Literal["none", "4bit"] = Field("none", description="`4bit` is QLoRA, through the `qlora` extra.")
+    cache_mb: int = Field(2048, ge=0, description="Memory for the outputs of frozen lower layers, shared by all sites.")

@@ -1,0 +1,66 @@
+"""A hospital's site.toml: where its data is, and what it permits. The defaults are the strict ones."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from silotune.schema.base import Count, Delta, Epsilon, Name, Strict
+from silotune.schema.columns import Columns
+from silotune.schema.settings import Compute, Mechanism
+
+
+class Population(Strict):
+    """The patients behind one or more data sets. All that is spent on them adds up."""
+
+    epsilon: Epsilon = Field(description="Lifetime budget, over all jobs.")
+    delta: Delta = Field(1e-5, description="Delta of the lifetime guarantee.")
+
+
+class Dataset(Columns):
+    train: str = Field(description="Training file.")
+    test: str | None = Field(None, description="Held-out file.")
+    population: Name = Field(description="The population whose budget this data set draws on.")
+    size: Count = Field(description="Declared number of units. Public: use a round figure, not the count.")
+    rows: str | None = Field(None, description="File of row numbers that narrows both files; simulations write it.")
+
+
+class Policy(Strict):
+    models: list[str] = Field(description="Model ids or folders that a job may name.")
+    max_epsilon: Epsilon | None = Field(None, description="Largest budget for one job; the lifetime budget if unset.")
+    max_delta: Delta = Field(1e-5, description="Largest delta for one job.")
+    mechanisms: list[Mechanism] = Field(["dp-sgd"], description="Any other than `dp-sgd` voids the guarantee.")
+    evaluation: Literal["none", "releasable"] = Field(
+        "none", description="`releasable` lets exact scores on the held-out file leave, outside the guarantee."
+    )
+    max_rank: Count = Field(64, description="Largest LoRA rank.")
+    max_steps: Count = Field(10_000, description="Most steps in one job.")
+    max_length: Count = Field(4096, description="Most tokens in one example.")
+
+
+class Site(Strict):
+    format: Literal[1] = Field(1, description="Version of this format.")
+    name: Name = Field(description="The name by which jobs know this site.")
+    ledger: str = Field("ledger.sqlite", description="The record of all that was spent.")
+    model_folders: dict[str, str] = Field({}, description="`{id = folder}`, for models that are held locally.")
+    policy: Policy
+    populations: dict[Name, Population]
+    datasets: dict[Name, Dataset]
+    compute: Compute = Compute()
+
+    @model_validator(mode="after")
+    def _populations_exist(self) -> Self:
+        for name, dataset in self.datasets.items():
+            if dataset.population not in self.populations:
+                raise ValueError(
+                    f"[datasets.{name}] names the population '{dataset.population}', which has no budget. "
+                    f"Add [populations.{dataset.population}] with its lifetime `epsilon`."
+                )
+        return self
+
+
+class RowSelection(Strict):
+    """A simulated site's share of its files, by row number."""
+
+    format: Literal[1] = 1
+    train: list[int]
+    test: list[int]

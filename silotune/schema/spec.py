@@ -1,0 +1,56 @@
+"""The part of a job that every site is sent. It holds no path to anyone's data."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from silotune.schema.base import Count, Epsilon, Name, Strict, Value
+from silotune.schema.columns import Task
+from silotune.schema.errors import nearest
+from silotune.schema.settings import Lora, Privacy, Server, Training
+
+
+class Recipe(Strict):
+    """What to train, and how: the keys that a job file and the message to the sites have in common."""
+
+    format: Literal[1] = Field(1, description="Version of this format.")
+    model: str = Field(min_length=1, description="Hugging Face id, or a folder.")
+    task: Task = Field("classification", description="What the model learns to do.")
+    labels: list[Value] = Field([], description="The classes, in order. Public: never read from the data.")
+    dataset: Name = Field("default", description="Name under which the sites hold the data.")
+    rounds: Count = Field(10, description="Rounds of training.")
+    seed: int = Field(0, ge=0, lt=2**32, description="Seeds all but the noise and sampling of private training.")
+    privacy: Privacy = Privacy()
+    lora: Lora = Lora()
+    training: Training = Training()
+    server: Server = Server()
+
+    @model_validator(mode="after")
+    def _fits_the_task(self) -> Self:
+        if self.task == "generation":
+            if self.labels or self.training.class_weights:
+                raise ValueError("a generation job has no classes. Remove `labels` and `training.class_weights`.")
+            if self.training.mode == "head":
+                raise ValueError('a generation job has no head to train. Remove `training.mode = "head"`.')
+            return self
+        least = 2 if self.task == "classification" else 1
+        if len(self.labels) < least:
+            raise ValueError(f'{self.task} needs at least {least} `labels`, such as labels = ["no", "yes"].')
+        folded = [label.strip().casefold() for label in self.labels]
+        if "" in folded or len(set(folded)) < len(folded):
+            raise ValueError("`labels` must differ from each other in more than case, and none may be empty.")
+        for label in self.training.class_weights:
+            if label not in self.labels:
+                guess = nearest(label, self.labels)
+                fix = f"Did you mean '{guess}'?" if guess else f"The labels are {self.labels}."
+                raise ValueError(f"`training.class_weights` names '{label}', which is no label. {fix}")
+        return self
+
+
+class JobSpec(Recipe):
+    budgets: dict[Name, Epsilon | None]
+    """Each site that takes part, with its epsilon; None without privacy."""
+    site_rounds: Count
+    """The most rounds in which one site trains."""
+    noise_floor: float = Field(ge=0.05, le=1)
+    """The lowest share of the planned noise that feedback may ask for."""

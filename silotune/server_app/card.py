@@ -1,0 +1,122 @@
+"""The model card. It travels with the adapter, so it holds the guarantee and nothing counted in a site's data."""
+
+import json
+import re
+
+import jinja2
+
+from silotune.schema.job import Job
+from silotune.schema.run import Summary
+from silotune.training.architecture import Architecture
+
+_TEMPLATE = """\
+---
+base_model: {{ job.model | tojson }}
+library_name: peft
+pipeline_tag: {{ "text-generation" if job.task == "generation" else "text-classification" }}
+tags: [lora, federated-learning, silotune{{ ", differential-privacy" if proved }}]
+---
+
+# {{ "LoRA adapter" if job.training.mode == "lora" else "Classification head" }} for {{ job.model | code }}
+
+Trained with Silotune for {{ job.task }}, over {{ summary.rounds }} rounds at {{ summary.sites | length }} \
+{{ "simulated " if simulated }}site{{ "s" if summary.sites | length > 1 }}.
+{% if job.labels %}
+Labels, in order: {{ job.labels | map("code") | join(", ") }}.
+{% endif %}
+
+## Privacy
+
+{% if proved %}
+Each site ran DP-SGD on its own records. Adding or removing one unit at a site changes the probability of any outcome
+of training by at most a factor of e^epsilon, plus delta. That holds against the server, the other sites and anyone
+who has this adapter.
+{% elif job.privacy.mechanism == "weight-noise" %}
+**No formal guarantee.** Noise was added to the trained weights with no clipping or accounting. Treat this adapter as
+being as sensitive as the records that it was trained on.
+{% else %}
+**Trained without privacy.** Treat this adapter as being as sensitive as the records that it was trained on.
+{% endif %}
+
+| Site | Guarantee |
+|---|---|
+{% for name, site in summary.sites.items() %}
+| {{ name | code }} | {{ site.privacy.statement | code | replace("|", "\\\\|") }} |
+{% endfor %}
+{% if proved %}
+
+The guarantee covers this run only. Other runs on the same people, tuning included, add to it, and it says nothing
+about the data behind the base model.
+
+{% for caveat in summary.caveats %}
+- {{ caveat }}
+{% endfor %}
+{% endif %}
+
+## Use
+
+```python
+from peft import AutoPeftModelFor{{ "CausalLM" if job.task == "generation" else "SequenceClassification" }}
+from transformers import AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained("adapter")
+{% if job.task == "generation" %}
+model = AutoPeftModelForCausalLM.from_pretrained("adapter", dtype="float32")
+{% if chat %}
+turns = [{"role": "user", "content": "your prompt"}]
+inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+{% else %}
+inputs = tokenizer("your prompt{{ "" if plain else "\\\\n\\\\n" }}", return_tensors="pt")
+{% endif %}
+output = model.generate(**inputs, max_new_tokens=200, do_sample=False, eos_token_id={{ encoder.stop_ids | list }})
+print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
+{% else %}
+model = AutoPeftModelForSequenceClassification.from_pretrained(
+    "adapter", num_labels={{ job.labels | length }}, pad_token_id={{ pad }}, dtype="float32"
+)
+inputs = tokenizer({{ texts }}, truncation=True, return_tensors="pt")
+print(model(**inputs).logits.{{ "sigmoid()" if job.task == "multi-label" else "softmax(-1)" }})
+{% endif %}
+```
+{% if job.training.keep == "both" %}
+
+Training kept both ends of a long text, which a stock tokenizer cannot do. `silotune predict` does.
+{% endif %}
+"""
+
+
+def model_card(job: Job, summary: Summary, simulated: bool) -> str:
+    architecture = Architecture.of(job)
+    encoder = architecture.encoder(job.training)
+    columns = job.first_columns
+    texts = '"your text"'
+    if columns.text_pair:
+        texts = json.dumps("first text\nsecond text") if encoder.joins_pairs else '"first text", "second text"'
+    plain = columns.is_plain_text
+    environment = jinja2.Environment(trim_blocks=True, undefined=jinja2.StrictUndefined, keep_trailing_newline=True)
+    environment.filters["code"] = _code
+    return environment.from_string(_TEMPLATE).render(
+        job=job,
+        summary=summary,
+        simulated=simulated,
+        proved=job.privacy.mechanism == "dp-sgd",
+        encoder=encoder,
+        texts=texts,
+        plain=plain,
+        chat=bool(architecture.tokenizer.chat_template) and not plain,
+        pad=architecture.config.pad_token_id,
+    )
+
+
+def _code(text: str) -> str:
+    """A Markdown code span, in which a name cannot become a link or a tag."""
+    text = " ".join(text.split())
+    fence = "`" * (1 + max((len(run) for run in re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
+
+
+def merged_card(card: str) -> str:
+    """The same card, for the model with the adapter folded in."""
+    card = card.replace("library_name: peft", "library_name: transformers")
+    card = card.replace("from peft import AutoPeftModelFor", "from transformers import AutoModelFor")
+    return card.replace("AutoPeftModelFor", "AutoModelFor").replace('"adapter"', '"model"')

@@ -1,0 +1,109 @@
+"""A run from its first message to its adapter, leaving a true status however it ends."""
+
+import shutil
+from collections.abc import Mapping
+
+from flwr.serverapp import Grid
+
+from silotune.schema.columns import Columns
+from silotune.schema.errors import RunError, SilotuneError
+from silotune.schema.files import save_json, write_atomically
+from silotune.schema.job import Job
+from silotune.schema.messages import Scores
+from silotune.schema.progress import watcher
+from silotune.schema.run import AdapterInfo, Manifest, Status, Summary
+from silotune.schema.spec import Recipe
+from silotune.server_app.card import model_card
+from silotune.server_app.checkpoint import Checkpoint
+from silotune.server_app.folder import RunFolder
+from silotune.server_app.rounds import Rounds
+from silotune.server_app.setup import Setup
+from silotune.server_app.summary import summarise
+from silotune.strategies import DomainDPFedAvg, SiteFedAvg
+from silotune.training.adapter import save_adapter
+
+
+class Run:
+    def __init__(self, grid: Grid, setup: Setup, folder: RunFolder, manifest: Manifest) -> None:
+        self._grid, self._job, self._folder, self._manifest = grid, setup.job, folder, manifest
+        simulated = {name: str(folder.site_file(name)) for name in setup.simulation.sites}
+        self._strategy = (
+            SiteFedAvg(setup.spec, run=manifest.run, simulated=simulated)
+            if setup.job.strategy == "fedavg"
+            else DomainDPFedAvg(setup.spec, setup.job.feedback, run=manifest.run, simulated=simulated)
+        )
+        self._rounds = Rounds(grid, self._strategy, setup.validator)
+        saved = folder.checkpoint.exists()
+        self._checkpoint = Checkpoint.load(folder.checkpoint) if saved else Checkpoint(setup.weights)
+        self._strategy.restore(self._checkpoint.progress.strategy, dict(self._checkpoint.server))
+
+    def conduct(self) -> Summary:
+        try:
+            self._save_summary("running")
+            self._train()
+            return self._finish()
+        except (KeyboardInterrupt, SystemExit):
+            self._save_summary("interrupted")
+            raise
+        except Exception as error:
+            cause = str(error) if isinstance(error, SilotuneError) else f"{type(error).__name__}: {error}"
+            self._save_summary("failed", cause)
+            raise
+
+    def _train(self) -> None:
+        self._strategy.enrol(self._grid)
+        feedback = self._job.feedback
+        members = self._strategy.members.values()
+        if feedback and feedback.source == "sites" and not any(member.enrolled.evaluates for member in members):
+            raise RunError("[feedback] needs the sites' scores, and no site releases any. Use a validation file.")
+        watcher().started(self._strategy.spec, self._checkpoint.progress.history)
+        while len(self._checkpoint.progress.history) < self._job.rounds:
+            if self._rounds.reason_to_stop(self._checkpoint.progress):
+                break
+            checkpoint = self._rounds.play(self._checkpoint)
+            checkpoint.save(self._folder.checkpoint)
+            self._checkpoint = checkpoint
+            self._save_summary("running")
+            watcher().finished_round(checkpoint.progress.history[-1])
+
+    def _finish(self) -> Summary:
+        checkpoint, folder = self._checkpoint, self._folder
+        progress = checkpoint.progress
+        if not any(site.steps and not site.dropped for result in progress.history for site in result.sites.values()):
+            raise RunError("No site had any budget left, so nothing was trained. Start a new run.")
+        weights = checkpoint.best or checkpoint.weights
+        chosen = progress.history[(progress.best_round or len(progress.history)) - 1]
+        scores = {name: site.metrics for name, site in chosen.sites.items() if site.metrics}
+        if len(scores) < sum(member.enrolled.evaluates for member in self._strategy.members.values()):
+            scores = self._rounds.evaluate(chosen.round, weights, final=True)
+        summary = self._summary("completed", scores)
+        summary = summary.model_copy(update={"stopped_early": self._rounds.reason_to_stop(progress)})
+
+        partial = folder.adapter.with_name(".adapter.partial")
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
+        save_adapter(partial, _adapter_info(self._job), weights)
+        (partial / "README.md").write_text(model_card(self._job, summary, self._manifest.simulated), encoding="utf-8")
+        shutil.rmtree(folder.adapter, ignore_errors=True)
+        partial.rename(folder.adapter)
+        save_json(folder.summary, summary)
+        return summary
+
+    def _summary(self, status: Status, scores: Mapping[str, Scores]) -> Summary:
+        return summarise(self._job, self._manifest, self._strategy, self._checkpoint.progress, scores, status)
+
+    def _save_summary(self, status: Status, error: str | None = None) -> None:
+        history = self._checkpoint.progress.history
+        latest = {name: site.metrics for result in history for name, site in result.sites.items() if site.metrics}
+        write_atomically(self._folder.metrics, "".join(f"{result.model_dump_json()}\n" for result in history).encode())
+        save_json(self._folder.summary, self._summary(status, latest).model_copy(update={"error": error}))
+
+
+def _adapter_info(job: Job) -> AdapterInfo:
+    """Of the column keys, only those that say how to read an input."""
+    inputs = job.first_columns.model_dump(
+        include={"text", "text_pair", "prompt", "messages", "map"}, exclude_unset=True
+    )
+    return AdapterInfo(
+        recipe=Recipe(**{key: getattr(job, key) for key in Recipe.model_fields}), columns=Columns(**inputs)
+    )

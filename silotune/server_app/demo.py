@@ -1,0 +1,41 @@
+"""The demo's job, on the synthetic clinics."""
+
+from pathlib import Path
+
+from silotune.data.demo import CLINICS, LABELS, write_clinics
+
+_JOB = f"""\
+# Three synthetic clinics triage notes together. Every patient and note here is made up.
+model = "sentence-transformers/all-MiniLM-L6-v2"
+task = "classification"
+labels = {list(LABELS)}
+rounds = 10
+validation = "validation.csv"
+
+[data]
+text = "{{note}}"
+label = "triage"
+unit = "patient_id"
+
+[lora]
+layers = 2
+"""
+
+_SITE = """
+[sites.{name}]
+train = "{name}.csv"
+test = "{name}-test.csv"
+epsilon = {epsilon}
+"""
+
+_BUDGETS = (3.0, 2.0, 1.0)
+
+
+def write_demo(folder: Path) -> Path:
+    """Write the clinics' files and their job, and return the job's path."""
+    folder.mkdir(parents=True, exist_ok=True)
+    write_clinics(folder)
+    sites = (_SITE.format(name=name, epsilon=epsilon) for name, epsilon in zip(CLINICS, _BUDGETS, strict=True))
+    path = folder / "job.toml"
+    path.write_text(_JOB + "".join(sites), encoding="utf-8")
+    return path

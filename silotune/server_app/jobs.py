@@ -1,0 +1,41 @@
+"""Reading a job file into a job that means the same from any folder."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from silotune.data.table import locate
+from silotune.schema.errors import InputError
+from silotune.schema.files import load_toml
+from silotune.schema.job import Job
+
+
+def load_job(path: str | Path, data_root: str | Path | None = None, overrides: Iterable[str] = ()) -> Job:
+    """Relative paths start at `data_root`, or at the job file's folder. `overrides` are `key.path=value`."""
+    path = Path(path).expanduser().absolute()
+    root = Path(data_root).expanduser().resolve() if data_root else path.parent.resolve()
+    if data_root and not root.is_dir():
+        raise InputError(f"The data root {root} is not a folder. Check the path.")
+    document = _document(load_toml(path, Job, overrides))
+    for table in (*document.get("sites", {}).values(), document.get("split", {}), document.get("validation", {})):
+        for key in table.keys() & {"train", "test", "file"}:
+            table[key] = locate(table[key], root)
+    # A model or an adapter belongs with the job rather than with the data, so both places are tried.
+    for key in document.keys() & {"model", "start_from"}:
+        places = [Path(locate(document[key], start)) for start in (root, path.parent)]
+        fallback = str(places[0]) if key == "start_from" else document[key]
+        document[key] = next((str(place.resolve()) for place in places if place.is_dir()), fallback)
+    return Job.model_validate(document)
+
+
+def job_toml(job: Job) -> str:
+    return tomli_w.dumps(_document(job))
+
+
+def _document(job: Job) -> dict[str, Any]:
+    """With every default spelt out, so that it outlives a change of defaults. Column keys are the exception, since
+    setting one overrides `[data]`."""
+    columns = job.model_dump(include={"data", "sites", "validation"}, exclude_none=True, exclude_unset=True)
+    return job.model_dump(exclude={"data", "sites", "validation"}, exclude_none=True) | columns

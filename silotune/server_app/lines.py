@@ -1,0 +1,70 @@
+"""A run's progress and result as plain lines, for logs."""
+
+from pathlib import Path
+
+from silotune.privacy.statement import shown
+from silotune.schema.messages import Scores
+from silotune.schema.progress import Watcher
+from silotune.schema.run import Round, SharedRecords, SiteRound, Summary
+
+_LISTED = 6
+
+
+class LineWatcher(Watcher):
+    def finished_round(self, result: Round) -> None:
+        parts = [f"{name}: {site_state(site)}" for name, site in list(result.sites.items())[:_LISTED]]
+        if len(result.sites) > _LISTED:
+            parts.append(f"{len(result.sites) - _LISTED} more sites")
+        if result.validation:
+            parts.append(f"validation: {headline(result.validation)}")
+        if result.noise_factor < 1:
+            parts.append(f"noise at {result.noise_factor:.0%}")
+        print(f"Round {result.round} | {' | '.join(parts)}", flush=True)
+
+
+def headline(scores: Scores) -> str:
+    if scores.macro_f1 is not None:
+        return f"macro-F1 {scores.macro_f1:.3f}"
+    return "no score" if scores.loss is None else f"loss {scores.loss:.3f}"
+
+
+def site_state(site: SiteRound) -> str:
+    parts = [headline(site.metrics)] if site.metrics else []
+    if site.budget_used is not None:
+        parts.append(f"{site.budget_used:.0%} of the budget used")
+    if site.dropped:
+        parts.append("dropped")
+    return ", ".join(parts) or f"{site.steps} steps"
+
+
+def notes(summary: Summary) -> list[str]:
+    """What a reader of the scores and guarantees should also know."""
+    lines = [f"Stopped after round {summary.rounds}: {summary.stopped_early}."] if summary.stopped_early else []
+    if summary.best_round:
+        lines.append(f"The adapter is from round {summary.best_round}, the best on the validation file.")
+    retired = {name: site.retired_in_round for name, site in summary.sites.items() if site.retired_in_round}
+    lines += [f"{name} spent its budget and retired in round {number}." for name, number in retired.items()][:_LISTED]
+    return lines + shared_lines(summary.shared_records) + summary.caveats
+
+
+def shared_lines(shared: list[SharedRecords]) -> list[str]:
+    lines = []
+    for group in sorted(shared, key=lambda group: (-(group.epsilon or 0), -group.count))[:_LISTED]:
+        line = f"{group.count:,} of the training records {'is' if group.count == 1 else 'are'} at "
+        line += f"{', '.join(group.sites[:-1])} and {group.sites[-1]}"
+        if group.epsilon and group.delta:
+            line += f": for those, epsilon is {shown(group.epsilon)} and delta {shown(group.delta)}"
+        lines.append(f"{line}.")
+    if len(shared) > _LISTED:
+        lines.append(f"{len(shared) - _LISTED} more sets of sites share records; summary.json lists them.")
+    return lines
+
+
+def closing_lines(summary: Summary, adapter: Path) -> list[str]:
+    lines = []
+    for name, site in summary.sites.items():
+        score = headline(site.metrics) if site.metrics else "no score"
+        if site.metrics and site.metrics.majority_macro_f1 is not None:
+            score += f" (majority baseline {site.metrics.majority_macro_f1:.3f})"
+        lines.append(f"{name}: {score}; {site.privacy.statement}")
+    return [*lines, *notes(summary), f"Adapter: {adapter}"]

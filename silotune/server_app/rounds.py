@@ -1,0 +1,74 @@
+"""The rounds of a run. Flower's own `Strategy.start` has no checkpoint, resume or early stop."""
+
+import time
+from dataclasses import replace
+
+from flwr.app import ConfigRecord
+from flwr.serverapp import Grid
+
+from silotune.eval.scores import goodness
+from silotune.schema.messages import Scores
+from silotune.schema.run import Progress, Round, SiteRound
+from silotune.server_app.checkpoint import Checkpoint
+from silotune.server_app.validation import Validator
+from silotune.strategies import SiteFedAvg, wire
+from silotune.training.architecture import Weights
+
+
+class Rounds:
+    def __init__(self, grid: Grid, strategy: SiteFedAvg, validator: Validator | None) -> None:
+        self._grid, self._strategy, self._validator = grid, strategy, validator
+        self._timeout = strategy.spec.server.timeout
+
+    def reason_to_stop(self, progress: Progress) -> str | None:
+        """Why the run should end before its last round, if it should."""
+        done = len(progress.history)
+        if done >= self._strategy.spec.rounds:
+            return None
+        if set(progress.strategy.retired) == set(self._strategy.spec.budgets):
+            return "every site has spent its budget"
+        patience = self._validator and self._validator.patience
+        if patience and done - (progress.best_round or 0) >= patience:
+            return f"the validation score has not improved for {patience} rounds"
+        return None
+
+    def play(self, checkpoint: Checkpoint) -> Checkpoint:
+        """The next round."""
+        strategy, progress = self._strategy, checkpoint.progress
+        number, noise_factor, began = len(progress.history) + 1, strategy.noise_factor, time.monotonic()
+        messages = strategy.configure_train(number, wire.to_record(checkpoint.weights), ConfigRecord(), self._grid)
+        arrays, _ = strategy.aggregate_train(number, self._grid.send_and_receive(messages, timeout=self._timeout))
+        weights = checkpoint.weights if arrays is None else wire.to_weights(arrays)
+
+        sites = dict(strategy.report)
+        for name, scores in self.evaluate(number, weights).items():
+            sites[name] = sites.get(name, SiteRound()).model_copy(update={"metrics": scores})
+        validation = self._validator.score(weights) if self._validator else None
+        best_round = progress.best_round
+        if validation:
+            strategy.observe(validation)
+            if self._improves(validation, progress):
+                best_round, checkpoint = number, replace(checkpoint, best=weights)
+
+        seconds = round(time.monotonic() - began, 3)
+        result = Round(round=number, seconds=seconds, noise_factor=noise_factor, validation=validation, sites=sites)
+        state, tensors = strategy.state()
+        progress = Progress(history=[*progress.history, result], best_round=best_round, strategy=state)
+        return replace(checkpoint, weights=weights, server=dict(tensors), progress=progress)
+
+    def evaluate(self, number: int, weights: Weights, *, final: bool = False) -> dict[str, Scores]:
+        strategy = self._strategy
+        messages = strategy.configure_evaluate(
+            number, wire.to_record(weights), ConfigRecord({"final": final}), self._grid
+        )
+        strategy.aggregate_evaluate(
+            number, self._grid.send_and_receive(messages, timeout=self._timeout) if messages else []
+        )
+        return strategy.scores
+
+    def _improves(self, validation: Scores, progress: Progress) -> bool:
+        assert self._validator is not None
+        metric = self._validator.metric
+        best = goodness(progress.history[progress.best_round - 1].validation, metric) if progress.best_round else None
+        now = goodness(validation, metric)
+        return now is not None and (best is None or now > best)

@@ -1,0 +1,73 @@
+"""Everything that can be checked before a run exists. Nothing here writes a file or spends a budget."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from silotune.privacy.accounting import lifetime_filter
+from silotune.privacy.budget import account, propose_terms
+from silotune.privacy.policy import admit
+from silotune.schema.errors import InputError, RefusalError
+from silotune.schema.job import Job
+from silotune.schema.messages import Account
+from silotune.schema.site import Site
+from silotune.schema.spec import JobSpec
+from silotune.server_app.simulation import POPULATION, Simulation, is_simulated, simulate
+from silotune.server_app.validation import Validator
+from silotune.training.adapter import INFO, find_adapter, load_info, load_weights
+from silotune.training.architecture import Architecture, Weights
+from silotune.training.weights import initial_weights
+
+
+@dataclass(frozen=True)
+class Setup:
+    job: Job
+    spec: JobSpec
+    simulation: Simulation
+    """Empty where the sites are real."""
+    accounts: dict[str, Account | None]
+    validator: Validator | None
+    weights: Weights
+
+
+def prepare(job: Job) -> Setup:
+    simulation = simulate(job) if is_simulated(job) else Simulation()
+    spec = job.spec(list(simulation.sites))
+    accounts = {name: _rehearse(spec, site) for name, site in simulation.sites.items()}
+    if job.validation and job.validation.file in simulation.digests:
+        raise InputError(f"{job.validation.file} is both a site's file and the public validation file. Use another.")
+    architecture = Architecture.of(job)
+    architecture.encoder(job.training)
+    weights = initial_weights(architecture, job.seed)
+    if job.start_from:
+        weights |= _earlier_weights(job, find_adapter(Path(job.start_from)), architecture)
+    return Setup(job, spec, simulation, accounts, Validator(job, job.validation) if job.validation else None, weights)
+
+
+def _rehearse(spec: JobSpec, site: Site) -> Account | None:
+    """What the site will answer with a fresh ledger."""
+    try:
+        admit(spec, site)
+        if spec.privacy.mechanism != "dp-sgd":
+            return None
+        population = site.populations[POPULATION]
+        lifetime = lifetime_filter(population.epsilon, population.delta)
+        return account(propose_terms(spec, site, lifetime, []), lifetime, [])
+    except RefusalError as refusal:
+        raise InputError(f"Site '{site.name}': {refusal}") from None
+
+
+def _earlier_weights(job: Job, folder: Path, architecture: Architecture) -> Weights:
+    weights = load_weights(folder, architecture, headless=True)
+    # Equal shapes do not make equal meanings.
+    if (folder / INFO).exists() and (labels := load_info(folder).recipe.labels) != job.labels:
+        raise InputError(f"The adapter in {folder} has the labels {labels}. Give the job the same, in that order.")
+    try:
+        config = json.loads((folder / "adapter_config.json").read_bytes())
+        scaling = config["lora_alpha"] / config["r"] ** (0.5 if config.get("use_rslora") else 1)
+    except (OSError, ValueError, LookupError, TypeError):
+        raise InputError(f"{folder} has no readable adapter_config.json. Copy the whole adapter folder.") from None
+    if config.get("alpha_pattern"):
+        raise InputError(f"The adapter in {folder} has an alpha for each layer. Start from one with a single alpha.")
+    rescale = scaling / architecture.scaling
+    return {name: value * rescale if ".lora_B." in name else value for name, value in weights.items()}

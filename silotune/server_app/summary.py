@@ -1,0 +1,65 @@
+"""summary.json, from a run's progress and what its sites last reported."""
+
+from collections.abc import Mapping
+from importlib.metadata import version
+
+from silotune import __version__
+from silotune.privacy.statement import guarantee, shown
+from silotune.schema.job import Job
+from silotune.schema.messages import Scores
+from silotune.schema.run import Manifest, Progress, SiteSummary, Status, Summary
+from silotune.strategies import SiteFedAvg
+
+
+def summarise(
+    job: Job, manifest: Manifest, strategy: SiteFedAvg, progress: Progress, scores: Mapping[str, Scores], status: Status
+) -> Summary:
+    history = progress.history
+    sites = {}
+    for name, member in strategy.members.items():
+        enrolled = member.enrolled
+        rounds = {result.round: result.sites[name] for result in history if name in result.sites}
+        steps = sum(each.steps for each in rounds.values())
+        early = steps < strategy.spec.site_rounds * job.training.local_steps
+        sites[name] = SiteSummary(
+            size=enrolled.size,
+            size_declared=not manifest.simulated or job.site(name).size is not None,
+            labels=enrolled.labels,
+            steps=steps,
+            retired_in_round=next((number for number, each in rounds.items() if each.retired and early), None),
+            bytes_down=sum(each.bytes_down for each in rounds.values()),
+            bytes_up=sum(each.bytes_up for each in rounds.values()),
+            metrics=scores.get(name),
+            privacy=guarantee(job.privacy.mechanism, enrolled.unit, job.budget(name), strategy.accounts[name]),
+        )
+    return Summary(
+        status=status,
+        model=job.model,
+        task=job.task,
+        rounds=len(history),
+        best_round=progress.best_round,
+        seconds=round(sum(result.seconds for result in history), 3),
+        validation=history[(progress.best_round or len(history)) - 1].validation if history else None,
+        sites=sites,
+        shared_records=manifest.shared_records,
+        caveats=caveats(job, manifest, sites),
+        versions={"silotune": __version__}
+        | {name: version(name) for name in ("flwr", "torch", "transformers", "opacus")},
+    )
+
+
+def caveats(job: Job, manifest: Manifest, sites: Mapping[str, SiteSummary]) -> list[str]:
+    """They go into the model card too, so none holds a figure that was counted in the data."""
+    if job.privacy.mechanism != "dp-sgd":
+        return []
+    found = []
+    if not all(site.size_declared for site in sites.values()):
+        found.append("A simulated site with no `size` uses its true number of units, which is then treated as public.")
+    if any(site.metrics for site in sites.values()):
+        found.append("Scores on the sites' held-out files are exact. The guarantee does not cover those files.")
+    if job.start_from:
+        found.append("Training began from an earlier adapter. Whatever that one spent or leaked comes on top.")
+    if len(manifest.sites) > 1:
+        total = shown(sum(sorted(job.budget(name) or 0.0 for name in manifest.sites)[-2:]))
+        found.append(f"Someone whose records are at several sites has the sum of their budgets: up to {total} for two.")
+    return found

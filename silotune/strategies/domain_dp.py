@@ -1,0 +1,51 @@
+"""FedMentor (Sarwar and Dipta, arXiv 2509.14275), rebuilt on DP-SGD at the sites."""
+
+from collections.abc import Iterable, Mapping
+
+from flwr.app import Message, MetricRecord
+
+from silotune.eval.scores import signed
+from silotune.schema.errors import InputError
+from silotune.schema.messages import Scores
+from silotune.schema.settings import Feedback
+from silotune.schema.spec import JobSpec
+from silotune.strategies.fedavg import SiteFedAvg
+
+
+class DomainDPFedAvg(SiteFedAvg):
+    """Federated averaging with a budget for each domain, noise scales by layer, and utility feedback.
+
+    The budgets and scales are in `spec`, and each site enforces its own. Feedback lowers the noise of later rounds,
+    which spends the budgets faster and never raises them: a site whose budget is gone retires, and the rest go on.
+    With `feedback.source = "validation"`, call `observe` with each round's scores on public data.
+    """
+
+    def __init__(
+        self,
+        spec: JobSpec,
+        feedback: Feedback | None = None,
+        *,
+        run: str | None = None,
+        simulated: Mapping[str, str] | None = None,
+    ) -> None:
+        if feedback and feedback.floor < spec.noise_floor:
+            raise InputError(
+                f"The feedback's floor is {feedback.floor:g}, but the sites plan their noise for {spec.noise_floor:g}. "
+                "Put the [feedback] table in the job from which the spec is made."
+            )
+        super().__init__(spec, run=run, simulated=simulated)
+        self.feedback = feedback
+
+    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
+        means = super().aggregate_evaluate(server_round, replies)
+        if self.feedback and self.feedback.source == "sites" and means:
+            self._react(self.feedback, means.get(self.feedback.metric))
+        return means
+
+    def observe(self, validation: Scores) -> None:
+        if self.feedback and self.feedback.source == "validation":
+            self._react(self.feedback, getattr(validation, self.feedback.metric))
+
+    def _react(self, feedback: Feedback, proxy: object) -> None:
+        if isinstance(proxy, float) and signed(proxy, feedback.metric) < signed(feedback.threshold, feedback.metric):
+            self.noise_factor = max(feedback.floor, self.noise_factor * feedback.factor)

@@ -1,0 +1,42 @@
+"""Requests, replies and tensors as Flower records."""
+
+from typing import TypeVar
+
+import numpy as np
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
+from pydantic import BaseModel
+
+from silotune.training.architecture import Weights
+
+Body = TypeVar("Body", bound=BaseModel)
+
+_BODY, _TENSORS = "silotune", "arrays"
+
+
+def pack(body: BaseModel, tensors: ArrayRecord | None = None) -> RecordDict:
+    content = RecordDict({_BODY: ConfigRecord({"json": body.model_dump_json()})})
+    if tensors is not None:
+        content[_TENSORS] = tensors
+    return content
+
+
+def unpack(content: RecordDict, schema: type[Body]) -> tuple[Body, Weights]:
+    """Raises `ValueError` for whatever is malformed. The other side may be anyone."""
+    try:
+        text = content.config_records[_BODY]["json"]
+        tensors = to_weights(content.array_records.get(_TENSORS, ArrayRecord()))
+    except Exception as error:
+        raise ValueError("not a Silotune message") from error
+    return schema.model_validate_json(text if isinstance(text, str) else ""), tensors
+
+
+def to_record(weights: Weights) -> ArrayRecord:
+    return ArrayRecord({name: Array(np.ascontiguousarray(value)) for name, value in weights.items()})
+
+
+def to_weights(record: ArrayRecord) -> Weights:
+    return {name: array.numpy() for name, array in record.items()}
+
+
+def tensor_bytes(content: RecordDict) -> int:
+    return sum(len(array.data) for record in content.array_records.values() for array in record.values())

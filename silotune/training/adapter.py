@@ -1,0 +1,119 @@
+"""Adapter folders, in the format that stock PEFT reads."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from peft import LoraConfig
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from transformers.pytorch_utils import Conv1D
+
+from silotune.schema.errors import InputError
+from silotune.schema.files import load_json, save_json
+from silotune.schema.run import AdapterInfo
+from silotune.schema.settings import Training
+from silotune.training.architecture import Architecture, Weights
+from silotune.training.weights import mismatch, shapes_of
+
+TENSORS, INFO = "adapter_model.safetensors", "silotune.json"
+_PREFIX = "base_model.model."
+
+
+def save_adapter(folder: Path, info: AdapterInfo, weights: Weights) -> None:
+    architecture = Architecture.of(info.recipe)
+    tensors = {name: torch.from_numpy(np.ascontiguousarray(value)) for name, value in weights.items()}
+    tensors |= _untrained(architecture)
+    save_file({_PREFIX + name: value for name, value in tensors.items()}, folder / TENSORS, {"format": "pt"})
+    _peft_config(architecture).save_pretrained(str(folder))
+    save_tokenizer(folder, architecture, info.recipe.training)
+    save_json(folder / INFO, info)
+
+
+def save_tokenizer(folder: Path, architecture: Architecture, training: Training) -> None:
+    """Set so that a plain `truncation=True` cuts a text as training did."""
+    options: dict[str, Any] = {}
+    if architecture.head:
+        side = "left" if training.keep == "end" else "right"
+        options = {"model_max_length": architecture.encoder(training).max_length, "truncation_side": side}
+        options["padding_side"] = "right"
+    tokenizer = architecture.tokenizer
+    options["pad_token"] = tokenizer.pad_token
+    type(tokenizer).from_pretrained(architecture.source, trust_remote_code=False, **options).save_pretrained(folder)
+
+
+def find_adapter(path: Path) -> Path:
+    """The adapter folder, given itself or its run folder."""
+    for folder in (path, path / "adapter"):
+        if (folder / TENSORS).is_file():
+            return folder
+    if (path / "run.json").is_file():
+        raise InputError(f"The run in {path} has no adapter yet. Finish it with --resume.")
+    raise InputError(f"{path} is neither a run folder nor an adapter folder: it has no {TENSORS}. Check the path.")
+
+
+def load_info(folder: Path) -> AdapterInfo:
+    if not (folder / INFO).is_file():
+        raise InputError(f"{folder} has no {INFO}, which names its task and labels. Copy the whole adapter folder.")
+    return load_json(folder / INFO, AdapterInfo)
+
+
+def load_weights(folder: Path, architecture: Architecture, *, headless: bool = False) -> Weights:
+    """The trainable tensors. Any key that is missing, extra or misshapen is an error.
+
+    With `headless`, the adapter may also be one that has only LoRA's own tensors, which are all that is returned.
+    """
+    try:
+        stored = {name.removeprefix(_PREFIX): value.float() for name, value in load_file(folder / TENSORS).items()}
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"Cannot read {folder / TENSORS}: {error}. Copy the adapter again.") from None
+    untrained = _untrained(architecture)
+    shapes = shapes_of(architecture) | {name: tuple(value.shape) for name, value in untrained.items()}
+    if headless and all(".lora_" in name for name in stored):
+        untrained, shapes = {}, {name: shape for name, shape in shapes.items() if ".lora_" in name}
+    fault = mismatch({name: value.numpy() for name, value in stored.items()}, shapes)
+    changed = (name for name, value in untrained.items() if not torch.equal(stored[name], value))
+    if not fault and (name := next(changed, None)):
+        fault = f"the tensor {name} was trained, and Silotune keeps it fixed"
+    if fault:
+        raise InputError(
+            f"The adapter in {folder} does not fit: {fault}. "
+            "The model, task, labels, pooling and [lora] settings must be those that it was trained with."
+        )
+    return {name: value.numpy() for name, value in stored.items() if name not in untrained}
+
+
+def _untrained(architecture: Architecture) -> dict[str, torch.Tensor]:
+    tensors = architecture.fixed_weights()
+    if architecture.head_only:
+        # PEFT wants at least one LoRA layer, so a head comes with one that does nothing.
+        name = next(iter(architecture.linears))
+        outputs, inputs = architecture.features(name)
+        tensors[f"{name}.lora_A.weight"] = torch.zeros(architecture.rank, inputs)
+        tensors[f"{name}.lora_B.weight"] = torch.zeros(outputs, architecture.rank)
+    return tensors
+
+
+def _peft_config(architecture: Architecture) -> LoraConfig:
+    model = architecture.skeleton
+    targets = list(architecture.adapted) or [next(iter(architecture.linears))]
+    conv = isinstance(model.get_submodule(targets[0]), Conv1D)
+    # Servers such as vLLM expect bare endings, so use those where they select the same layers.
+    endings = {name.split(".")[-1] for name in targets}
+    if [name for name, _ in model.named_modules() if name.split(".")[-1] in endings] == targets:
+        targets = sorted(endings)
+    inside = f"{model.base_model_prefix}."
+    saved = [*architecture.fixed_modules, architecture.head] if architecture.head else []
+    layers = architecture.config.num_hidden_layers - 1 if architecture.appends_pooling else 0
+    return LoraConfig(
+        base_model_name_or_path=architecture.source,
+        task_type="SEQ_CLS" if architecture.head else "CAUSAL_LM",
+        inference_mode=True,
+        r=architecture.rank,
+        lora_alpha=architecture.scaling * architecture.rank,
+        target_modules=targets,
+        fan_in_fan_out=conv,
+        modules_to_save=sorted({name if name.startswith(inside) else name.split(".")[0] for name in saved}) or None,
+        layer_replication=[(0, layers), (layers - 1, layers)] if layers else None,
+    )

@@ -1,0 +1,202 @@
+"""Which tensors a job trains, worked out from the model's configuration without loading its weights."""
+
+import math
+import re
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from silotune.data.tokens import Encoder
+from silotune.schema.columns import Task
+from silotune.schema.errors import InputError, nearest
+from silotune.schema.settings import Scales, Training
+from silotune.schema.spec import Recipe
+from silotune.training import hub
+from silotune.training.fixed import APPENDS_POOLING, fixed_modules, fixed_weights
+from silotune.training.stacks.bert import ENCODERS
+
+Weights = dict[str, np.ndarray]
+"""The trainable tensors in fp32, under PEFT's names less its `base_model.model.` prefix."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One trainable tensor, and its place in the flat vector of all of them."""
+
+    name: str
+    module: str
+    kind: Literal["a", "b", "head"]
+    layer: int
+    shape: tuple[int, ...]
+    span: slice
+
+
+@dataclass(frozen=True)
+class Architecture:
+    source: str
+    task: Task
+    labels: int
+    rank: int
+    scaling: float
+    targets: tuple[str, ...] | None
+    top_layers: int | None
+    head_only: bool
+    may_pool_mean: bool
+
+    @staticmethod
+    def of(recipe: Recipe, source: str | None = None) -> "Architecture":
+        """`source` is the id or folder to load, where that is not the name in the job."""
+        lora, training = recipe.lora, recipe.training
+        targets = tuple(lora.target_modules) if lora.target_modules else None
+        shape = (lora.rank, lora.scaling, targets, lora.layers, training.mode == "head", training.pooling == "auto")
+        return _shared(Architecture(source or recipe.model, recipe.task, len(recipe.labels), *shape))
+
+    @cached_property
+    def config(self) -> Any:
+        config = hub.load_config(self.source, self.task, self.labels)
+        if _pools_mean(config, self.may_pool_mean) and config.model_type in APPENDS_POOLING:
+            config.num_hidden_layers += 1
+        return config
+
+    @cached_property
+    def skeleton(self) -> Any:
+        return hub.skeleton(self.source, self.config, self.task)
+
+    @property
+    def tokenizer(self) -> Any:
+        return hub.load_tokenizer(self.source)
+
+    @property
+    def mean_pooling(self) -> bool:
+        return _pools_mean(self.config, self.may_pool_mean)
+
+    @property
+    def appends_pooling(self) -> bool:
+        return self.mean_pooling and self.config.model_type in APPENDS_POOLING
+
+    @cached_property
+    def head(self) -> str | None:
+        """The linear layer that gives the class scores."""
+        if self.task == "generation":
+            return None
+        inside = f"{self.skeleton.base_model_prefix}."
+        for name, module in reversed(list(self.skeleton.named_modules())):
+            if (
+                isinstance(module, torch.nn.Linear)
+                and module.out_features == self.labels
+                and not name.startswith(inside)
+            ):
+                return name
+        raise InputError(f"The {self.config.model_type} classifier does not end in a linear layer. Use another model.")
+
+    @cached_property
+    def fixed_modules(self) -> dict[str, float]:
+        return fixed_modules(self.skeleton, self.head, self.mean_pooling) if self.head else {}
+
+    def fixed_weights(self) -> dict[str, torch.Tensor]:
+        return fixed_weights(self.skeleton, self.fixed_modules)
+
+    @cached_property
+    def linears(self) -> dict[str, int]:
+        """The linear layers that could take an adapter, each with its depth."""
+        found = {}
+        for name, module in self.skeleton.named_modules():
+            if isinstance(module, torch.nn.Linear | Conv1D) and (depth := re.search(r"\.(\d+)\.", name)):
+                found[name] = int(depth[1])
+        pooling_layer = max(found.values()) if self.mean_pooling else None
+        return {name: depth for name, depth in found.items() if depth != pooling_layer}
+
+    @cached_property
+    def adapted(self) -> dict[str, int]:
+        if self.head_only:
+            return {}
+        if not self.linears:
+            raise InputError(f"The {self.config.model_type} model has no linear layers to adapt. Use another model.")
+        endings = sorted({name.split(".")[-1] for name in self.linears})
+        for target in self.targets or ():
+            if not any(_ends_with(name, target) for name in self.linears):
+                fix = f"Did you mean '{guess}'?" if (guess := nearest(target, endings)) else f"It has {endings}."
+                raise InputError(f"`lora.target_modules` names '{target}', but the model has no such layer. {fix}")
+        lowest = self.depth - (self.top_layers or self.depth)
+        chosen = {
+            name: depth
+            for name, depth in self.linears.items()
+            if depth >= lowest and (not self.targets or any(_ends_with(name, target) for target in self.targets))
+        }
+        if not chosen:
+            raise InputError("No layer matches both `lora.target_modules` and `lora.layers`. Widen one of them.")
+        return chosen
+
+    @property
+    def depth(self) -> int:
+        return max(self.linears.values(), default=0) + 1
+
+    @cached_property
+    def slots(self) -> tuple[Slot, ...]:
+        """The adapters in the model's order, then the head."""
+        slots: list[Slot] = []
+
+        def add(module: str, name: str, kind: Literal["a", "b", "head"], layer: int, shape: tuple[int, ...]) -> None:
+            start = slots[-1].span.stop if slots else 0
+            slots.append(Slot(f"{module}.{name}", module, kind, layer, shape, slice(start, start + math.prod(shape))))
+
+        for name, layer in self.adapted.items():
+            outputs, inputs = self.features(name)
+            add(name, "lora_A.weight", "a", layer, (self.rank, inputs))
+            add(name, "lora_B.weight", "b", layer, (outputs, self.rank))
+        if self.head:
+            for name, parameter in self.skeleton.get_submodule(self.head).named_parameters():
+                add(self.head, name, "head", self.depth, tuple(parameter.shape))
+        return tuple(slots)
+
+    @property
+    def size(self) -> int:
+        return self.slots[-1].span.stop
+
+    def features(self, linear: str) -> tuple[int, int]:
+        """A linear layer's outputs and inputs."""
+        module = self.skeleton.get_submodule(linear)
+        return module.weight.shape[::-1] if isinstance(module, Conv1D) else module.weight.shape
+
+    def scale(self, slot: Slot, scales: Scales) -> float:
+        if slot.kind == "head":
+            return scales.head
+        return scales.depth[slot.layer * len(scales.depth) // self.depth] * getattr(scales, slot.kind)
+
+    def encoder(self, training: Training) -> Encoder:
+        return Encoder(self.tokenizer, self.task, min(training.max_length, self.longest_input), training.keep)
+
+    @property
+    def longest_input(self) -> int:
+        config = self.config.get_text_config()
+        # Past this length, some rotary schemes rescale for the longest row that they have seen, coupling the rows.
+        rope = getattr(config, "rope_parameters", None) or {}
+        unscaled = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+        positions = unscaled or getattr(config, "max_position_embeddings", None) or 2**31
+        # RoBERTa and its kin count positions from just after the padding token.
+        table = getattr(getattr(self.skeleton.base_model, "embeddings", None), "position_embeddings", None)
+        reserved = getattr(table, "padding_idx", None)
+        return positions if reserved is None else positions - reserved - 1
+
+
+@lru_cache(maxsize=4)
+def _shared(architecture: Architecture) -> Architecture:
+    """Equal architectures share one object, and so the work behind its cached properties."""
+    return architecture
+
+
+def _pools_mean(config: Any, allowed: bool) -> bool:
+    return (
+        allowed
+        and config.model_type in ENCODERS
+        and config.num_hidden_layers > 1
+        and not config.to_dict().get("is_decoder")
+    )
+
+
+def _ends_with(name: str, ending: str) -> bool:
+    return f".{name}".endswith(f".{ending}")

@@ -1,0 +1,71 @@
+"""Turning a checkpoint into the model that is trained: quantised if asked, with fixed weights and LoRA layers."""
+
+import importlib.util
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.checkpoint import checkpoint
+from transformers import BitsAndBytesConfig
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from silotune.schema.errors import InputError
+from silotune.schema.settings import Compute
+from silotune.training import hub
+from silotune.training.architecture import Architecture
+from silotune.training.fixed import pooling_layer
+from silotune.training.lora import LoraLinear, Switchboard
+
+
+def load_frozen(architecture: Architecture, dtype: torch.dtype, **options: Any) -> Any:
+    """A plain transformers model with the fixed weights in place."""
+    model, absent = hub.load_model(architecture.source, architecture.config, architecture.task, dtype, **options)
+    fixed = architecture.fixed_weights()
+    if architecture.appends_pooling:
+        # The added layer's other weights have no effect.
+        added = (name for name in absent if name.startswith(f"{pooling_layer(architecture.config)}."))
+        fixed = {name: torch.zeros(()) for name in added} | fixed
+    if random := sorted(absent - fixed.keys() - {slot.name for slot in architecture.slots}):
+        raise InputError(
+            f"The checkpoint of '{architecture.source}' lacks {len(random)} weights, such as {random[0]}, which would "
+            f"stay random. Use a checkpoint of a whole model that suits {architecture.task}."
+        )
+    for name, value in fixed.items():
+        model.get_parameter(name).copy_(value)
+    return model
+
+
+def assemble(
+    architecture: Architecture, compute: Compute, device: torch.device, dtype: torch.dtype, board: Switchboard
+) -> Any:
+    options = _four_bit(architecture, device, dtype) if compute.quantize == "4bit" else {}
+    model = load_frozen(architecture, dtype, **options)
+    if architecture.head:
+        # The head is applied outside the model, so the model's "logits" become the head's input.
+        model.set_submodule(architecture.head, torch.nn.Identity())
+    adapters = [slot for slot in architecture.slots if slot.kind != "head"]
+    for a, b in zip(adapters[::2], adapters[1::2], strict=True):
+        model.set_submodule(a.module, LoraLinear(model.get_submodule(a.module), a, b, architecture.scaling, board))
+    return model if options else model.to(device)
+
+
+def checkpoint_layers(model: Any) -> None:
+    """transformers' own switch works only in training mode, which would turn dropout on."""
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if not layers:
+        raise InputError(f"The {model.config.model_type} model has no checkpointing. Unset `compute.checkpointing`.")
+    for layer in layers:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+
+
+def _four_bit(architecture: Architecture, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise InputError('`compute.quantize = "4bit"` needs bitsandbytes. Install it with: pip install ".[qlora]"')
+    linear = (name for name, module in architecture.skeleton.named_modules() if isinstance(module, torch.nn.Linear))
+    quantization = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=[name for name in linear if name not in architecture.linears],
+    )
+    return {"quantization_config": quantization, "device_map": {"": device}}

@@ -1,0 +1,160 @@
+"""The frozen model with its LoRA layers, run on the fast path where it is known and a row at a time where not."""
+
+import inspect
+import logging
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, lru_cache
+from typing import Any
+
+import torch
+from torch.nn.functional import pad
+from torch.utils.checkpoint import checkpoint
+
+from silotune.data.probe import PROBE_TEXTS
+from silotune.data.record import Example, Record
+from silotune.schema.settings import Compute
+from silotune.training import hardware
+from silotune.training.architecture import Architecture
+from silotune.training.assembly import assemble, checkpoint_layers
+from silotune.training.cache import FrozenCache
+from silotune.training.lora import Switchboard
+from silotune.training.packing import MicroBatch, pads, spans
+from silotune.training.stacks import Stack, stack_for
+from silotune.training.weights import view
+
+log = logging.getLogger(__name__)
+
+
+class Backbone:
+    """Holds nothing private between calls, so sites in one process can share it."""
+
+    def __init__(self, architecture: Architecture, compute: Compute) -> None:
+        self.architecture = architecture
+        self.device = hardware.choose_device(compute)
+        self.dtype = hardware.choose_dtype(compute, self.device)
+        self.max_tokens = hardware.choose_tokens(compute, self.device)
+        self.board = Switchboard(self.device)
+        self.model = assemble(architecture, compute, self.device, self.dtype, self.board)
+        self._checkpointing = compute.checkpointing
+        self.stack: Stack | None = stack_for(self.model, architecture.mean_pooling)
+        if self.stack and not self._agrees_with_stock():
+            log.warning("This model differs from others of its family, so it will run one row at a time.")
+            self.stack = None
+        if compute.checkpointing and not self.stack:
+            checkpoint_layers(self.model)
+
+    @contextmanager
+    def adapted(self, flat: torch.Tensor) -> Iterator[None]:
+        """Apply the adapters in a flat vector of trainable weights."""
+        cast = flat.to(self.device, self.dtype)
+        self.board.tensors = {slot.name: view(cast, slot) for slot in self.architecture.slots}
+        try:
+            yield
+        finally:
+            self.board.tensors, self.board.gradients = {}, None
+
+    def spans(self, examples: Sequence[Example], max_rows: int = 4096) -> Iterator[slice]:
+        lengths = [len(example.ids) for example in examples]
+        return spans(lengths, self.max_tokens, max_rows if self.stack else 1, pads(self.device))
+
+    def batch(self, examples: Sequence[Example]) -> MicroBatch:
+        return MicroBatch(examples, self.device, self.architecture.config.pad_token_id or 0)
+
+    def forward(self, batch: MicroBatch, cache: FrozenCache | None = None) -> torch.Tensor:
+        """What the final linear layer reads: [rows, features] to classify, and [tokens, hidden] to generate.
+
+        Generation comes here on the fast path only.
+        """
+        stack = self.stack
+        if self.architecture.head_only:
+            return torch.cat(self._frozen_rows(batch, cache))
+        if stack is None:
+            return self.stock(batch.examples[0]).logits
+        if cache is None or self._lowest == 0:
+            with torch.no_grad():
+                hidden = self._layers(stack, range(self._lowest), stack.embed(batch), batch)
+        else:
+            rows = zip(self._frozen_rows(batch, cache), batch.widths, strict=True)
+            hidden = torch.cat([row if len(row) == n else pad(row, (0, 0, 0, n - len(row))) for row, n in rows])
+        return stack.finish(self._layers(stack, range(self._lowest, stack.depth), hidden, batch))
+
+    def stock(self, example: Example, model: Any = None, **options: Any) -> Any:
+        """The model's own forward pass on one row. With nothing else in the pass, nothing can couple two units."""
+        batch = self.batch([example])
+        if example.type_ids and "token_type_ids" in self.stock_arguments:
+            options["token_type_ids"] = batch.type_ids[None]
+        if "use_cache" in self.stock_arguments:
+            options["use_cache"] = False
+        ids = batch.ids[None]
+        return (self.model if model is None else model)(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
+
+    @cached_property
+    def stock_arguments(self) -> frozenset[str]:
+        return frozenset(inspect.signature(self.model.forward).parameters)
+
+    @cached_property
+    def probe(self) -> list[Example]:
+        """Public text, as examples."""
+        encoded = self.architecture.tokenizer(list(PROBE_TEXTS))["input_ids"]
+        return [Example(Record(row, str(row)), tuple(ids[:64])) for row, ids in enumerate(encoded)]
+
+    @cached_property
+    def probe_features(self) -> torch.Tensor:
+        """A classifier's features for the public text, with no adapter."""
+        with torch.no_grad():
+            return torch.cat([self.forward(self.batch(self.probe[span])) for span in self.spans(self.probe)]).float()
+
+    @cached_property
+    def _lowest(self) -> int:
+        return min(self.architecture.adapted.values())
+
+    def _layers(self, stack: Stack, indices: range, hidden: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
+        for index in indices:
+            pool = self.architecture.head is not None and index == stack.depth - 1
+            if self._checkpointing and torch.is_grad_enabled():
+                hidden = checkpoint(stack.block, index, hidden, batch, pool, use_reentrant=False)
+            else:
+                hidden = stack.block(index, hidden, batch, pool)
+        return hidden
+
+    @torch.no_grad()
+    def _frozen_rows(self, batch: MicroBatch, cache: FrozenCache | None) -> list[torch.Tensor]:
+        """For each row, the output of the layers that no adapter touches."""
+        found = {example: value for example in batch.examples if cache and (value := cache.get(example)) is not None}
+        if missing := [example for example in batch.examples if example not in found]:
+            for example, value in zip(missing, self._compute_frozen(self.batch(missing)), strict=True):
+                found[example] = value
+                if cache:
+                    cache.put(example, value)
+        return [found[example] for example in batch.examples]
+
+    def _compute_frozen(self, batch: MicroBatch) -> Sequence[torch.Tensor]:
+        stack = self.stack
+        if stack is None:
+            return [self.stock(example).logits for example in batch.examples]
+        if self.architecture.head_only:
+            return self._whole(stack, batch).split(1)
+        hidden = self._layers(stack, range(self._lowest), stack.embed(batch), batch)
+        return [hidden[start : start + length] for start, length in zip(batch.starts, batch.lengths, strict=True)]
+
+    def _whole(self, stack: Stack, batch: MicroBatch) -> torch.Tensor:
+        return stack.finish(self._layers(stack, range(stack.depth), stack.embed(batch), batch))
+
+    @torch.no_grad()
+    def _agrees_with_stock(self) -> bool:
+        """A configuration may switch on something that the fast path lacks. Compare the two on public text."""
+        assert self.stack is not None
+        example = self.probe[0]
+        ours = self._whole(self.stack, self.batch([example])).float()
+        if self.architecture.head:
+            theirs = self.stock(example).logits.float()
+        else:
+            theirs = self.stock(example, self.model.base_model).last_hidden_state[0].float()
+        tolerance = 1e-3 if self.dtype == torch.float32 else 0.1
+        return bool((ours - theirs).norm() <= tolerance * theirs.norm())
+
+
+@lru_cache(maxsize=1)
+def load_backbone(architecture: Architecture, compute: Compute) -> Backbone:
+    return Backbone(architecture, compute)

@@ -1,0 +1,39 @@
+"""Choosing the device, the type of the frozen weights, and the size of a pass."""
+
+import torch
+
+from silotune.schema.errors import InputError
+from silotune.schema.settings import Compute
+
+
+def choose_device(compute: Compute) -> torch.device:
+    if compute.device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = torch.device(compute.device)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(
+            f"`compute.device` is '{compute.device}', but PyTorch sees {torch.cuda.device_count()} GPUs. "
+            'Check the driver and that PyTorch is a CUDA build, or set device = "cpu".'
+        )
+    return device
+
+
+def choose_dtype(compute: Compute, device: torch.device) -> torch.dtype:
+    if compute.precision != "auto":
+        return torch.bfloat16 if compute.precision == "bf16" else torch.float32
+    # Without the instructions for it, bf16 is emulated, and several times slower than fp32.
+    if device.type == "cuda":
+        fast = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        fast = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return torch.bfloat16 if fast else torch.float32
+
+
+def choose_tokens(compute: Compute, device: torch.device) -> int:
+    """A CPU is fastest when a pass stays in its caches, and a GPU when there are few passes."""
+    return compute.micro_batch_tokens or (16384 if device.type == "cuda" else 1024)
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copy without making the host wait for the GPU."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor

@@ -1,0 +1,106 @@
+"""Loading from a Hugging Face id or folder: safetensors only, and no remote code."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import (
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
+from transformers.utils import logging
+
+from silotune.schema.columns import Task
+from silotune.schema.errors import InputError
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """Silence the library's progress bars, and its reports about the missing head."""
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()
+
+
+@contextmanager
+def _loading(source: str, what: str) -> Iterator[None]:
+    """Turn the library's many errors into one."""
+    try:
+        with quiet():
+            yield
+    except (InputError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)[:240].rstrip(".")
+        where = "the folder" if Path(source).is_dir() else "the id or folder name, and the network,"
+        raise InputError(
+            f"Cannot load {what} of the model '{source}': {cause}. Check {where} and that the model has "
+            "safetensors weights and needs no code of its own."
+        ) from None
+
+
+@lru_cache(maxsize=4)
+def load_tokenizer(source: str) -> Any:
+    with _loading(source, "the tokenizer"):
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise ValueError("it has no vocabulary")
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token or tokenizer.unk_token
+    return tokenizer
+
+
+def load_config(source: str, task: Task, labels: int) -> Any:
+    with _loading(source, "the configuration"):
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    if config.is_encoder_decoder:
+        raise InputError(
+            f"'{source}' is an encoder-decoder model ({config.model_type}). Use an encoder or a causal one."
+        )
+    if task == "generation" and type(config) in MODEL_FOR_MASKED_LM_MAPPING:
+        raise InputError(f"'{source}' is an encoder ({config.model_type}), and cannot generate. Use a causal model.")
+    if task != "generation":
+        config.num_labels = labels
+    if getattr(config, "pad_token_id", None) is None:
+        config.pad_token_id = load_tokenizer(source).pad_token_id
+    return config
+
+
+def skeleton(source: str, config: Any, task: Task) -> torch.nn.Module:
+    """The model's modules and shapes, with no weights."""
+    with _loading(source, f"a {task} form"), torch.device("meta"):
+        return _auto_class(task).from_config(config, trust_remote_code=False)
+
+
+def load_model(source: str, config: Any, task: Task, dtype: torch.dtype, **options: Any) -> tuple[Any, set[str]]:
+    """The frozen model, and the names of the weights that the checkpoint did not supply."""
+    with _loading(source, "the weights"):
+        model, report = _auto_class(task).from_pretrained(
+            source,
+            config=config,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **options,
+        )
+    # Evaluation mode turns dropout off. Masks from a shared generator would let one unit shift all the others'.
+    model.eval().requires_grad_(False)
+    return model, set(report["missing_keys"]) | {entry[0] for entry in report["mismatched_keys"]}
+
+
+def _auto_class(task: Task) -> Any:
+    return AutoModelForCausalLM if task == "generation" else AutoModelForSequenceClassification

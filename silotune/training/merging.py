@@ -1,0 +1,32 @@
+"""A whole model with the adapter folded in, which transformers loads without PEFT."""
+
+from pathlib import Path
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from silotune.schema.spec import Recipe
+from silotune.training import hub
+from silotune.training.adapter import save_tokenizer
+from silotune.training.architecture import Architecture, Weights
+from silotune.training.assembly import load_frozen
+
+
+def save_merged(folder: Path, recipe: Recipe, weights: Weights) -> None:
+    """In fp32: rounding the sum to bf16 would lose much of a small update."""
+    architecture = Architecture.of(recipe)
+    model = load_frozen(architecture, torch.float32)
+    for name in architecture.adapted:
+        module = model.get_submodule(name)
+        change = torch.from_numpy(weights[f"{name}.lora_B.weight"] @ weights[f"{name}.lora_A.weight"])
+        module.weight.add_(change.T if isinstance(module, Conv1D) else change, alpha=architecture.scaling)
+    for slot in architecture.slots:
+        if slot.kind == "head":
+            model.get_parameter(slot.name).copy_(torch.from_numpy(weights[slot.name]))
+    if recipe.labels:
+        model.config.id2label = dict(enumerate(recipe.labels))
+        model.config.label2id = {label: index for index, label in enumerate(recipe.labels)}
+        model.config.problem_type = f"{'multi' if recipe.task == 'multi-label' else 'single'}_label_classification"
+    with hub.quiet():
+        model.save_pretrained(folder)
+    save_tokenizer(folder, architecture, recipe.training)

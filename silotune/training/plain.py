@@ -1,0 +1,32 @@
+"""Steps with no privacy: the counterpart of `privacy.plan.Plan` that neither clips nor adds noise."""
+
+from collections.abc import Sequence
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+Row = TypeVar("Row")
+
+
+class PlainPlan:
+    """Walks through seeded shuffles of the units, so that a run can be repeated and resumed exactly."""
+
+    noise_deviation = 0.0
+
+    def __init__(self, batch_size: int, steps: int, seed: Sequence[int], first_step: int) -> None:
+        self.steps = steps
+        self._batch_size, self._seed, self._step = batch_size, list(seed), first_step
+
+    def sample(self, units: Sequence[Sequence[Row]]) -> list[Sequence[Row]]:
+        batches = max(1, len(units) // self._batch_size)
+        epoch, index = divmod(self._step, batches)
+        self._step += 1
+        order = np.random.default_rng([*self._seed, epoch]).permutation(len(units))
+        return [units[i] for i in order[index * self._batch_size : (index + 1) * self._batch_size]]
+
+    def reduce(self, gradients: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+        return weights @ gradients
+
+    def release(self, total: torch.Tensor) -> torch.Tensor:
+        return total / self._batch_size

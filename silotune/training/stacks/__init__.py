@@ -1,0 +1,35 @@
+"""The fast path: forward passes over packed rows, for the model families that Silotune knows.
+
+Each uses the modules of the transformers model, and is checked against that model's own forward pass on loading.
+"""
+
+from typing import Any, Protocol
+
+import torch
+
+from silotune.training.packing import MicroBatch
+from silotune.training.stacks.bert import ENCODERS, BertStack
+from silotune.training.stacks.gpt2 import Gpt2Stack
+from silotune.training.stacks.llama import LlamaStack
+
+
+class Stack(Protocol):
+    depth: int
+
+    def embed(self, batch: MicroBatch) -> torch.Tensor:
+        """[tokens, hidden]."""
+
+    def block(self, index: int, hidden: torch.Tensor, batch: MicroBatch, pool: bool) -> torch.Tensor:
+        """One layer. With `pool`, only the one position of each row that the classifier reads is computed."""
+
+    def finish(self, hidden: torch.Tensor) -> torch.Tensor:
+        """From the last layer's output to the input of the final linear layer."""
+
+
+def stack_for(model: Any, mean_pooling: bool) -> Stack | None:
+    family = model.config.model_type
+    if family in ENCODERS:
+        return BertStack(model, mean_pooling)
+    if family in ("llama", "mistral", "qwen2", "qwen3"):
+        return LlamaStack(model)
+    return Gpt2Stack(model) if family == "gpt2" else None

@@ -1,0 +1,46 @@
+"""Attention within each row of a micro-batch, and never across rows."""
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from silotune.training.packing import MicroBatch, Run
+
+
+def attend(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    batch: MicroBatch,
+    scale: float,
+    *,
+    causal: bool,
+    window: int | None = None,
+) -> torch.Tensor:
+    """From [tokens, heads, size] to [tokens, heads * size]. `query` may instead hold one position for each row."""
+    if len(query) == len(key):
+        queries = batch.blocks(query)
+    else:
+        queries = list(query.unsqueeze(1).split([run.rows for run in batch.runs]))
+    outputs = []
+    for run, q, k, v in zip(batch.runs, queries, batch.blocks(key), batch.blocks(value), strict=True):
+        mask = _mask(run, causal, window, query.device)
+        output = scaled_dot_product_attention(
+            q.transpose(1, 2),
+            k.transpose(1, 2),
+            v.transpose(1, 2),
+            attn_mask=mask,
+            is_causal=causal and mask is None,
+            scale=scale,
+            enable_gqa=q.shape[2] != k.shape[2],
+        )
+        outputs.append(output.transpose(1, 2).flatten(2).flatten(0, 1))
+    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+
+
+def _mask(run: Run, causal: bool, window: int | None, device: torch.device) -> torch.Tensor | None:
+    if not causal:
+        return None if run.real is None else run.real[:, None, None, :]
+    # Padding is on the right, where causal attention never looks.
+    if window is None or run.width <= window:
+        return None
+    return torch.ones(run.width, run.width, dtype=torch.bool, device=device).tril_().triu_(1 - window)

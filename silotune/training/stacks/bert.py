@@ -1,0 +1,107 @@
+"""BERT, RoBERTa, XLM-RoBERTa and DistilBERT."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch.nn.functional import layer_norm, linear
+
+from silotune.training.packing import MicroBatch
+from silotune.training.stacks.attention import attend
+
+MEAN_GAIN = 64.0
+"""How far the mean of the tokens outweighs the first token, which the last layer's residual path adds to it."""
+
+
+@dataclass(frozen=True)
+class Names:
+    """Where a family keeps its modules."""
+
+    layers: str
+    dense: str
+    squash: Callable[[torch.Tensor], torch.Tensor] = torch.tanh
+    positions_follow_padding: bool = False
+    query: str = "attention.self.query"
+    key: str = "attention.self.key"
+    value: str = "attention.self.value"
+    mix: str = "attention.output.dense"
+    first_norm: str = "attention.output.LayerNorm"
+    up: str = "intermediate.dense"
+    activation: str = "intermediate.intermediate_act_fn"
+    down: str = "output.dense"
+    second_norm: str = "output.LayerNorm"
+
+
+_ROBERTA = Names("roberta.encoder.layer", "classifier.dense", positions_follow_padding=True)
+ENCODERS = {
+    "bert": Names("bert.encoder.layer", "bert.pooler.dense"),
+    "roberta": _ROBERTA,
+    "xlm-roberta": _ROBERTA,
+    "distilbert": Names(
+        "distilbert.transformer.layer",
+        "pre_classifier",
+        torch.relu,
+        query="attention.q_lin",
+        key="attention.k_lin",
+        value="attention.v_lin",
+        mix="attention.out_lin",
+        first_norm="sa_layer_norm",
+        up="ffn.lin1",
+        activation="ffn.activation",
+        down="ffn.lin2",
+        second_norm="output_layer_norm",
+    ),
+}
+
+
+class BertStack:
+    def __init__(self, model: Any, mean_pooling: bool) -> None:
+        self._names = names = ENCODERS[model.config.model_type]
+        self._layers = attrgetter(names.layers)(model)
+        self._dense = attrgetter(names.dense)(model)
+        self._embeddings = model.base_model.embeddings
+        self._heads = model.config.num_attention_heads
+        self._first_position = model.config.pad_token_id + 1 if names.positions_follow_padding else 0
+        self._mean_pooling = mean_pooling
+        self.depth = len(self._layers)
+
+    def embed(self, batch: MicroBatch) -> torch.Tensor:
+        inputs = {"input_ids": batch.ids[None], "position_ids": batch.positions[None] + self._first_position}
+        if hasattr(self._embeddings, "token_type_embeddings"):
+            inputs["token_type_ids"] = batch.type_ids[None]
+        return self._embeddings(**inputs)[0]
+
+    def block(self, index: int, hidden: torch.Tensor, batch: MicroBatch, pool: bool) -> torch.Tensor:
+        names = self._names
+
+        def part(name: str) -> Any:
+            return attrgetter(name)(self._layers[index])
+
+        kept = hidden[batch.firsts] if pool else hidden
+        if pool and self._mean_pooling:
+            # What the last layer computes once `fixed.py` has made it a pooling layer, without its matrix products.
+            pooled = kept + MEAN_GAIN * _mean(hidden, batch)
+            for norm in (names.first_norm, names.second_norm):
+                pooled = layer_norm(pooled, pooled.shape[1:], eps=part(norm).eps)
+            return pooled
+        query = part(names.query)(kept).unflatten(1, (self._heads, -1))
+        key = part(names.key)(hidden).unflatten(1, (self._heads, -1))
+        value = part(names.value)(hidden).unflatten(1, (self._heads, -1))
+        mixed = part(names.mix)(attend(query, key, value, batch, query.shape[2] ** -0.5, causal=False))
+        kept = part(names.first_norm)(mixed + kept)
+        return part(names.second_norm)(part(names.down)(part(names.activation)(part(names.up)(kept))) + kept)
+
+    def finish(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self._names.squash(linear(hidden.float(), self._dense.weight.float(), self._dense.bias.float()))
+
+
+def _mean(hidden: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
+    means = []
+    for run, block in zip(batch.runs, batch.blocks(hidden.float()), strict=True):
+        if run.real is None:
+            means.append(block.mean(1))
+        else:
+            means.append(block.where(run.real[:, :, None], 0.0).sum(1) / run.real.sum(1, keepdim=True))
+    return torch.cat(means)

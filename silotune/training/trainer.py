@@ -1,0 +1,79 @@
+"""One round of local training."""
+
+import logging
+from collections.abc import Callable, Sequence
+
+import torch
+
+from silotune.privacy.plan import Plan
+from silotune.training.architecture import Weights
+from silotune.training.learner import Learner, Unit
+from silotune.training.optimizer import Optimizer, rate_factor
+from silotune.training.plain import PlainPlan
+from silotune.training.weights import flatten, unflatten, view
+
+log = logging.getLogger(__name__)
+
+
+def train(
+    learner: Learner,
+    weights: Weights,
+    units: Sequence[Unit],
+    plan: Plan | PlainPlan,
+    round_: int,
+    labels: Sequence[str],
+    on_step: Callable[[], None] = lambda: None,
+) -> Weights:
+    """Take the plan's steps from `weights`, and return the change. `labels` are those that the site supervises.
+
+    The data reaches the result only through `plan.release`.
+    """
+    recipe, architecture = learner.recipe, learner.architecture
+    training = recipe.training
+    start = learner.objective.enter(flatten(architecture, weights).to(learner.backbone.device))
+    scales = scale_vector(learner, labels)
+    rates = torch.full_like(start, training.learning_rate)
+    for slot in architecture.slots:
+        if slot.kind == "head":
+            rates[slot.span] = training.head_learning_rate
+    optimizer = Optimizer(training, rates * (scales > 0), scales * plan.noise_deviation)
+
+    flat = start.clone()
+    for step in range(plan.steps):
+        gradient = plan.release(batch_total(learner, flat, plan.sample(units), plan)).mul_(scales)
+        if training.proximal_mu:
+            gradient.add_(flat - start, alpha=training.proximal_mu)
+        overall_step = (round_ - 1) * training.local_steps + step
+        optimizer.step(flat, gradient, rate_factor(training, overall_step, recipe.rounds * training.local_steps))
+        on_step()
+    return unflatten(architecture, learner.objective.leave(flat - start))
+
+
+def batch_total(learner: Learner, flat: torch.Tensor, sample: Sequence[Unit], plan: Plan | PlainPlan) -> torch.Tensor:
+    """The plan's sum over a sample. Running out of memory halves the micro-batch and redoes the *same* sample:
+    drawing again would favour samples with short rows, which the accounting does not cover."""
+    backbone = learner.backbone
+    while True:
+        total = torch.zeros_like(flat)
+        try:
+            for gradients, class_weights in learner.unit_gradients(flat, sample):
+                total += plan.reduce(gradients, class_weights)
+        except torch.OutOfMemoryError:
+            if backbone.max_tokens == 1:
+                raise
+        else:
+            return total
+        backbone.max_tokens //= 2
+        log.warning("Out of memory; trying again with %d tokens in a micro-batch.", backbone.max_tokens)
+        torch.cuda.empty_cache()
+
+
+def scale_vector(learner: Learner, labels: Sequence[str]) -> torch.Tensor:
+    """Every weight's noise scale, which is zero in the head rows of labels that the site does not supervise."""
+    scales = torch.empty(learner.architecture.size)
+    foreign = [row for row, label in enumerate(learner.recipe.labels) if label not in labels]
+    for slot in learner.architecture.slots:
+        scales[slot.span] = learner.scales[slot.name]
+        if slot.kind == "head":
+            view(scales, slot)[foreign] = 0.0
+    return scales.to(learner.backbone.device)
