@@ -51,8 +51,8 @@ class Training(Strict):
         "auto", description="`auto` classifies the mean of the tokens on BERT-style encoders; `native` never does."
     )
     optimizer: Literal["adam", "sgd"] = Field("adam", description="Optimizer at the sites; restarted every round.")
-    learning_rate: Rate = Field(1e-3, description="Learning rate of the adapters.")
-    head_learning_rate: Rate = Field(1e-2, description="Learning rate of the classification head.")
+    learning_rate: Rate = Field(3e-3, description="Learning rate of the adapters.")
+    head_learning_rate: Rate = Field(0.5, description="Learning rate of the classification head.")
     momentum: float = Field(0.0, ge=0, lt=1, description="SGD's momentum, or Adam's first beta.")
     weight_decay: NonNegative = Field(0.0, description="Decoupled weight decay, as in AdamW.")
     schedule: Literal["constant", "linear", "cosine"] = Field("linear", description="Decay over the whole run.")

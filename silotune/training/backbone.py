@@ -55,6 +55,13 @@ class Backbone:
             self.board.tensors, self.board.gradients = {}, None
 
     def spans(self, examples: Sequence[Example], max_rows: int = 4096) -> Iterator[slice]:
+        """How to cut examples into micro-batches for `forward`."""
+        if self.architecture.head_only:
+            # Only one vector a row is kept, and `_frozen_rows` makes its own passes.
+            return spans([1] * len(examples), max_rows, max_rows, padded=False)
+        return self._passes(examples, max_rows)
+
+    def _passes(self, examples: Sequence[Example], max_rows: int = 4096) -> Iterator[slice]:
         lengths = [len(example.ids) for example in examples]
         return spans(lengths, self.max_tokens, max_rows if self.stack else 1, pads(self.device))
 
@@ -123,7 +130,10 @@ class Backbone:
         """For each row, the output of the layers that no adapter touches."""
         found = {example: value for example in batch.examples if cache and (value := cache.get(example)) is not None}
         if missing := [example for example in batch.examples if example not in found]:
-            for example, value in zip(missing, self._compute_frozen(self.batch(missing)), strict=True):
+            values = (
+                value for span in self._passes(missing) for value in self._compute_frozen(self.batch(missing[span]))
+            )
+            for example, value in zip(missing, values, strict=True):
                 found[example] = value
                 if cache:
                     cache.put(example, value)

@@ -1,21 +1,27 @@
 """The classification head and its losses."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, pad
 
 from silotune.data.record import UNSUPERVISED, Example
+from silotune.schema.spec import Recipe
 from silotune.training.backbone import Backbone
 from silotune.training.cache import FrozenCache
 from silotune.training.hardware import to_device
 from silotune.training.lora import RowGradients
 from silotune.training.packing import MicroBatch
-from silotune.training.weights import view
+from silotune.training.weights import flatten, initial_weights, view
 
 # Sizes of the common direction and of the bias input, where the features' spread is 1.
 _COMMON = 0.3
 _BIAS = 0.2
+# The size of the adapters' gradient, where the head's is 1, before the job's noise scales apply.
+_ADAPTERS = 0.5
+
+_responses: WeakKeyDictionary[Backbone, float] = WeakKeyDictionary()
 
 
 class Classifier:
@@ -24,19 +30,27 @@ class Classifier:
     A model's features share one large direction, which says nothing about the label and would use up the clipping
     norm. The trainer shrinks it and scales the rest to unit spread, both measured on public text. The map is linear,
     so it folds into the weights: what is sent and saved is an ordinary head.
+
+    The adapters' gradient grows with the head's weights, and would soon crowd the head out of the clipping norm. So
+    under DP-SGD it is multiplied by a factor that holds their shares steady. The factor comes from public text and
+    the current weights, and is the same for every unit.
     """
 
-    def __init__(self, backbone: Backbone, labels: Sequence[str], class_weights: Mapping[str, float]) -> None:
+    def __init__(self, backbone: Backbone, recipe: Recipe) -> None:
         self._backbone = backbone
         self._multi_label = backbone.architecture.task == "multi-label"
         self._slots = [slot for slot in backbone.architecture.slots if slot.kind == "head"]
-        self._weights = [class_weights.get(label, 1.0) for label in labels]
+        self._weights = [recipe.training.class_weights.get(label, 1.0) for label in recipe.labels]
         self._positive_weights = to_device(torch.tensor(self._weights), backbone.device)
         features = backbone.probe_features
         mean = features.mean(0)
         self._spread = (features - mean).square().sum(1).mean().sqrt().clamp(min=1e-6)
         self._common = mean / mean.norm().clamp(min=1e-12)
         self._shrink = (_COMMON * self._spread / mean.norm()).clamp(max=1.0)
+        balanced = recipe.privacy.mechanism == "dp-sgd" and not backbone.architecture.head_only
+        if balanced and backbone not in _responses:
+            _responses[backbone] = self._measure_response()
+        self._response = _responses[backbone] if balanced else None
 
     def enter(self, flat: torch.Tensor) -> torch.Tensor:
         """From an ordinary head to the trainer's coordinates."""
@@ -73,7 +87,30 @@ class Classifier:
         for slot, columns in zip(self._slots, inputs.detach().split(self._slots[0].shape[1], dim=1), strict=True):
             into.add_products(slot, errors, columns)
         if inputs.requires_grad:
-            inputs.backward(errors @ matrix)
+            inputs.backward(errors @ matrix * self.adapter_factor(flat))
+
+    def adapter_factor(self, flat: torch.Tensor) -> torch.Tensor | float:
+        if self._response is None:
+            return 1.0
+        typical_row = view(flat, self._slots[0]).square().sum(1).mean().sqrt()
+        return _ADAPTERS / (self._response * typical_row).clamp(min=1e-6)
+
+    def _measure_response(self) -> float:
+        """The typical norm of new adapters' gradient under a head row of norm 1."""
+        backbone, generator = self._backbone, torch.Generator().manual_seed(0)
+        architecture, squares = backbone.architecture, 0.0
+        flat = flatten(architecture, initial_weights(architecture, 0)).to(backbone.device)
+        with backbone.adapted(flat), torch.enable_grad():
+            for example in backbone.probe:
+                batch = backbone.batch([example])
+                backbone.board.gradients = into = RowGradients(
+                    flat.new_empty(1, len(flat)), batch.runs, defaultdict(lambda: 1.0)
+                )
+                inputs = self._inputs(batch, None)
+                row = torch.randn(inputs.shape, generator=generator)
+                inputs.backward((row / row.norm()).to(backbone.device))
+                squares += into.finish(architecture.slots).square().sum().item()
+        return (squares / len(backbone.probe)) ** 0.5
 
     def _inputs(self, batch: MicroBatch, cache: FrozenCache | None) -> torch.Tensor:
         inputs = self._stretch(self._backbone.forward(batch, cache).float(), self._shrink) / self._spread

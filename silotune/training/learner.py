@@ -23,11 +23,7 @@ class Learner:
     def __init__(self, backbone: Backbone, recipe: Recipe, cache: FrozenCache | None = None) -> None:
         self.backbone, self.recipe, self.cache = backbone, recipe, cache
         self.architecture = backbone.architecture
-        self.objective = (
-            LanguageModel(backbone)
-            if recipe.task == "generation"
-            else Classifier(backbone, recipe.labels, recipe.training.class_weights)
-        )
+        self.objective = LanguageModel(backbone) if recipe.task == "generation" else Classifier(backbone, recipe)
         self.scales = {s.name: self.architecture.scale(s, recipe.privacy.scales) for s in self.architecture.slots}
 
     def unit_gradients(self, flat: torch.Tensor, units: Sequence[Unit]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:

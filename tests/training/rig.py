@@ -25,6 +25,7 @@ LABELS = ["low", "mid", "high"]
 def learner(model, task="classification", cache=None, compute=None, **tables):
     labels = [] if task == "generation" else LABELS
     tables["lora"] = {"rank": 4} | tables.get("lora", {})
+    tables.setdefault("privacy", {"mechanism": "none"})
     recipe = Recipe.model_validate({"model": model, "task": task, "labels": labels, **tables})
     compute = Compute(**{"device": "cpu", "precision": "fp32", "micro_batch_tokens": 96} | (compute or {}))
     return Learner(Backbone(Architecture.of(recipe), compute), recipe, cache)
@@ -98,7 +99,9 @@ def stock_loss(model, example):
     logits = model(input_ids=ids, **types).logits[0]
     if record.flags:
         flags = torch.tensor(record.flags).float()
-        return torch.nn.functional.binary_cross_entropy_with_logits(logits[flags >= 0], flags[flags >= 0], reduction="sum")
+        return torch.nn.functional.binary_cross_entropy_with_logits(
+            logits[flags >= 0], flags[flags >= 0], reduction="sum"
+        )
     return torch.nn.functional.cross_entropy(logits, torch.tensor(record.label))
 
 

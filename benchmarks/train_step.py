@@ -1,0 +1,188 @@
+"""Speed and memory of one training step: Silotune with privacy, against PEFT with and without Opacus.
+
+Every contender has its own process. They take turns on the same examples, with the same type, threads and LoRA
+shape, and no dropout. Noise and the optimizer are inside the timing; Silotune's cache of frozen layers is off.
+"""
+
+import multiprocessing
+import statistics
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import meters
+import torch
+from peers import Options, Peer
+from workloads import WORKLOADS, Workload
+
+from silotune.data.record import Example
+from silotune.privacy.plan import Plan
+from silotune.schema.settings import Compute
+from silotune.training import hardware
+from silotune.training.architecture import Architecture
+from silotune.training.backbone import Backbone
+from silotune.training.learner import Learner, group_units
+from silotune.training.trainer import train
+from silotune.training.weights import initial_weights
+
+_step: Callable[[Sequence[Example], int], object]
+
+
+@dataclass(frozen=True)
+class Setting:
+    workload: Workload
+    examples: list[Example]
+    device: torch.device
+    dtype: torch.dtype
+    steps: int
+
+
+def _load(setting: Setting, options: Options | None) -> None:
+    """In a contender's process. The warm-up is short on a CPU, where no kernel has to be chosen for a shape."""
+    global _step
+    warnings.simplefilter("ignore")
+    recipe = setting.workload.recipe
+    if options:
+        _step = Peer(recipe, options, setting.device, setting.dtype).train
+    else:
+        precision = "bf16" if setting.dtype == torch.bfloat16 else "fp32"
+        compute = Compute.model_validate({"device": setting.device.type, "precision": precision})
+        learner = Learner(Backbone(Architecture.of(recipe), compute), recipe)
+        weights = initial_weights(learner.architecture, 0)
+
+        def _step(examples: Sequence[Example], steps: int) -> object:
+            plan = Plan(len(examples), 1.0, 1.0, 1.0, 1, steps)
+            return train(learner, weights, group_units(examples), plan, 1, recipe.labels)
+
+    _step(*((setting.examples, 2) if setting.device.type == "cuda" else (setting.examples[:1], 1)))
+
+
+def _measure(setting: Setting) -> tuple[float, int]:
+    took = meters.seconds(lambda: _step(setting.examples, setting.steps), setting.device)
+    return setting.steps * sum(len(example.ids) for example in setting.examples) / took, meters.peak_bytes(
+        setting.device
+    )
+
+
+def _process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"))
+
+
+def _candidates(setting: Setting) -> dict[str, list[Options | None]]:
+    sizes = setting.workload.micro_batches[setting.device.type]
+    adapters = (True,) if setting.dtype == torch.float32 else (True, False)
+    modes = ("hooks", "ghost")
+    return {
+        "silotune": [None],
+        "peft": [Options()],
+        "peft_tuned": [Options(None, size, fp32) for size, fp32 in product(sizes, adapters)],
+        "opacus": [Options(mode) for mode in modes],
+        "opacus_tuned": [Options(*choice) for choice in product(modes, sizes, adapters)],
+    }
+
+
+def _fastest(setting: Setting, candidates: list[Options | None]) -> Options | None:
+    if len(candidates) == 1:
+        return candidates[0]
+    speeds: dict[Options | None, float] = {}
+    with _process() as process:
+        for options in candidates:
+            try:
+                process.submit(_load, setting, options).result()
+                speeds[options] = process.submit(_measure, setting).result()[0]
+            except RuntimeError as error:
+                print(f"  {options} does not run: {str(error)[:100]}", file=sys.stderr)
+            else:
+                print(f"  {options}: {speeds[options]:,.0f} tokens/s", file=sys.stderr)
+    return max(speeds, key=speeds.__getitem__)
+
+
+def _operations(setting: Setting) -> int:
+    """Four for each frozen weight that a real token passes through in Silotune, which is fewer than in its peers:
+    only answer tokens reach the output layer, and a classifier's last layer computes one position a row."""
+    architecture, examples = Architecture.of(setting.workload.recipe), setting.examples
+    tokens, total = sum(len(example.ids) for example in examples), 0
+    for name, depth in architecture.linears.items():
+        outputs, inputs = architecture.features(name)
+        pooled = architecture.head and depth == architecture.depth - 1 and not name.endswith(("key", "value"))
+        total += outputs * inputs * (len(examples) if pooled else tokens)
+    config = architecture.config
+    return 4 * (total + config.vocab_size * config.hidden_size * sum(len(example.targets) for example in examples))
+
+
+def compare(setting: Setting, repeats: int) -> dict[str, Any]:
+    chosen = {name: _fastest(setting, candidates) for name, candidates in _candidates(setting).items()}
+    processes = {name: _process() for name in (*chosen, "products")}
+    samples: dict[str, list[tuple[float, int]]] = {name: [] for name in chosen}
+    rates = []
+    try:
+        for name, options in chosen.items():
+            processes[name].submit(_load, setting, options).result()
+        for _ in range(repeats):
+            rates.append(processes["products"].submit(meters.product_rate, setting.device, setting.dtype).result())
+            for name in chosen:
+                samples[name].append(processes[name].submit(_measure, setting).result())
+    finally:
+        for process in processes.values():
+            process.shutdown()
+    result: dict[str, Any] = {
+        name: {
+            "tokens_per_s": statistics.median(speed for speed, _ in taken),
+            "peak_bytes": statistics.median_low(peak for _, peak in taken),
+            "samples": [speed for speed, _ in taken],
+            "options": asdict(options) if (options := chosen[name]) else {},
+        }
+        for name, taken in samples.items()
+    }
+    ours, tokens = result["silotune"], sum(len(example.ids) for example in setting.examples)
+    ours["product_rate"] = statistics.median(rates)
+    ours["share_of_product_rate"] = ours["tokens_per_s"] / tokens * _operations(setting) / ours["product_rate"]
+    return result
+
+
+def show(name: str, result: dict[str, Any]) -> None:
+    ours = result["silotune"]
+    print(f"\n{name:14}{'tokens/s':>10}{'peak GB':>9}{'our speed':>11}{'our memory':>12}  options")
+    for contender, figures in result.items():
+        speed, peak = figures["tokens_per_s"], figures["peak_bytes"]
+        options = ", ".join(f"{key}={value}" for key, value in figures["options"].items() if value is not None)
+        print(
+            f"{contender:14}{speed:10,.0f}{peak / 1e9:9.2f}{ours['tokens_per_s'] / speed:10.2f}x"
+            f"{ours['peak_bytes'] / peak:11.2f}x  {options}"
+        )
+    print(
+        f"Silotune reaches {ours['share_of_product_rate']:.0%} of {ours['product_rate'] / 1e9:,.0f} GFLOP/s.",
+        flush=True,
+    )
+
+
+def main() -> None:
+    parser = meters.parser(__doc__)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
+    parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--models", type=Path, help="A folder that holds the models, by the last part of their ids.")
+    arguments = parser.parse_args()
+    multiprocessing.set_forkserver_preload(["__main__"])
+    compute = Compute(device=arguments.device, precision=arguments.precision)
+    device = hardware.choose_device(compute)
+    dtype = hardware.choose_dtype(compute, device)
+    figures: dict[str, Any] = {"machine": meters.machine(device), "dtype": str(dtype), "workloads": {}}
+    print(f"{figures['machine']}; {dtype}")
+    for name in arguments.workloads:
+        workload = WORKLOADS[name].at(arguments.models)
+        examples = workload.examples(arguments.data_root, workload.batch[device.type])
+        setting = Setting(workload, examples, device, dtype, steps=5 if device.type == "cuda" else 1)
+        figures["workloads"][name] = compare(setting, arguments.repeats)
+        show(name, figures["workloads"][name])
+        meters.save(arguments.json, figures)
+
+
+if __name__ == "__main__":
+    main()

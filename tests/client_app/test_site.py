@@ -1,0 +1,233 @@
+"""A hospital's site under its strict default policy, facing an operator who sends whatever they like."""
+
+import json
+import logging
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from flwr.app import ConfigRecord, Context, Message, RecordDict
+from flwr.common.serde import message_to_proto
+
+from silotune import load_job
+from silotune.client_app import holdings, work
+from silotune.client_app.app import app
+from silotune.privacy.ledger import Ledger
+from silotune.runtime.grid import identity
+from silotune.schema.messages import Reply, Request
+from silotune.strategies import wire
+from silotune.training.architecture import Architecture
+from silotune.training.weights import initial_weights
+from tests import jobs
+
+MARKER = "ZEBRA-7731"
+
+
+class Operator:
+    def __init__(self, folder, model, extra_rows=(), **site):
+        self.folder, self.model = folder, model
+        self.site = folder / "site.toml"
+        if not self.site.exists():
+            jobs.write_hospital(folder, "north", model, extra_rows, **site)
+        self.ledger = Ledger(folder / "ledger.sqlite")
+
+    def message(self, kind, job=None, edit=lambda weights: weights, **request):
+        spec = load_job(jobs.write_remote_job(self.folder, self.model, ["north"], **job or {})).spec()
+        good = load_job(jobs.write_remote_job(self.folder, self.model, ["north"]))
+        arrays = wire.to_record(edit(initial_weights(Architecture.of(good), 0)))
+        return Message(wire.pack(Request(**{"run": "a" * 32, "spec": spec, "round": 1} | request), arrays), 2, kind)
+
+    def send(self, kind, node_config=None, **options):
+        with identity():
+            config = {"site": str(self.site)} if node_config is None else node_config
+            reply = app(self.message(kind, **options), Context(1, 2, config, RecordDict(), {}))
+        self.raw = message_to_proto(reply).SerializeToString()
+        body, self.tensors = wire.unpack(reply.content, Reply)
+        return body.answer
+
+    def charged(self):
+        return sum(event.steps for event in self.ledger.events("ward"))
+
+
+@pytest.fixture
+def operator(tmp_path, model_of):
+    return Operator(tmp_path / "north", model_of("bert"))
+
+
+@pytest.mark.parametrize(
+    ("job", "rule"),
+    [
+        ({"sites": {"north": {"epsilon": 8.5}}}, "max_epsilon"),
+        ({"privacy": {"delta": 1e-3}}, "max_delta"),
+        ({"privacy": {"mechanism": "none"}}, "mechanisms"),
+        ({"privacy": {"mechanism": "weight-noise"}}, "mechanisms"),
+        ({"lora": {"rank": 65}}, "max_rank"),
+        ({"rounds": 5001}, "max_steps"),
+        ({"training": {"max_length": 5000}}, "max_length"),
+        ({"model": "somebody/else"}, "models"),
+        ({"dataset": "other"}, "dataset"),
+        ({"sites": {"north": None, "south": {"epsilon": 1.0}}}, "site"),
+        ({"sites": {"north": {"epsilon": 0.001}}}, "epsilon"),
+    ],
+)
+@pytest.mark.parametrize("kind", ["query", "train"])
+def test_a_job_beyond_the_policy_is_refused_before_data_or_a_model_is_opened(operator, monkeypatch, kind, job, rule):
+    monkeypatch.setattr(holdings, "read_table", None)
+    monkeypatch.setattr(work, "load_backbone", None)
+    answer = operator.send(kind, job=job)
+    assert (answer.kind, answer.rule, operator.charged()) == ("refused", rule, 0)
+
+
+def test_scores_leave_only_if_the_policy_says_so(operator, tmp_path):
+    assert not operator.send("query").evaluates
+    assert operator.send("evaluate").rule == "evaluation"
+    willing = Operator(tmp_path / "willing", operator.model, policy={"evaluation": "releasable"})
+    assert 0 < willing.send("evaluate").scores.accuracy < 1
+
+
+def test_enrolling_spends_nothing(operator):
+    answer = operator.send("query")
+    assert (answer.size, answer.unit, answer.account.events, operator.charged()) == (50, "patient", [], 0)
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        ["p-new", "mild cough", "a label that the job left out", 0, 0],
+        ["p-new", "mild cough", "routine", 0, 0],
+        ["p-new", "", "routine", 0, 0],
+        ["", "mild cough", "routine", 0, 0],
+        ["p-new", "too few cells"],
+        ["p-new", "too", "many", "cells", "in", "this", "row"],
+        ["p-new", "long " * 5000, "urgent", 0, 0],
+    ],
+)
+def test_one_more_row_changes_nothing_in_any_reply_but_the_noisy_values(operator, tmp_path, row):
+    neighbour = Operator(tmp_path / "neighbour", operator.model, [row])
+    for kind in ("query", "train", "evaluate"):
+        assert neighbour.send(kind) == operator.send(kind)
+        shapes = [
+            {name: (value.shape, value.dtype) for name, value in o.tensors.items()} for o in (operator, neighbour)
+        ]
+        assert shapes[0] == shapes[1]
+        assert bool(shapes[0]) == (kind == "train")
+
+
+def test_with_no_usable_row_a_site_still_adds_noise_and_is_charged(operator, caplog):
+    with caplog.at_level(logging.WARNING):
+        answer = operator.send("train", job={"labels": ["neither", "nor"]})
+    assert (answer.kind, answer.steps, operator.charged()) == ("trained", 2, 2)
+    assert all(np.all(value != 0) and value.dtype == np.float32 for value in operator.tensors.values())
+    assert "60 unusable rows" in caplog.text
+
+
+def test_a_marker_in_the_data_or_in_an_exception_is_in_no_reply(tmp_path, model_of, monkeypatch, caplog):
+    rows = [[MARKER, f"note {MARKER}", "urgent", 0, 0], [MARKER, MARKER, MARKER, 0, 0], [MARKER]]
+    operator = Operator(tmp_path / MARKER, model_of("bert"), rows, policy={"evaluation": "releasable"})
+    seen = []
+
+    def ask(kind, **options):
+        answer = operator.send(kind, **options)
+        seen.append(answer.kind)
+        assert MARKER.encode() not in operator.raw
+
+    for kind in ("query", "train", "evaluate"):
+        ask(kind)
+    ask("query", job={"task": "multi-label", "labels": ["urgent", "absent"]}, run="b" * 32)
+
+    def broken(*arguments):
+        raise RuntimeError(f"could not handle {MARKER}")
+
+    monkeypatch.setattr(work, "train", broken)
+    monkeypatch.setattr(work, "score", broken)
+    ask("train", round=2)
+    ask("evaluate")
+    (operator.folder / "notes.csv").unlink()
+    ask("query")
+    operator.site.write_text(f"{MARKER} = [")
+    ask("query")
+    assert seen == ["enrolled", "trained", "evaluated", "refused", *["failed"] * 4]
+    assert f"could not handle {MARKER}" in caplog.text
+
+
+def test_the_job_seed_does_not_fix_the_noise(operator, tmp_path):
+    twin = Operator(tmp_path / "twin", operator.model)
+    operator.send("train"), twin.send("train")
+    assert not np.allclose(operator.tensors["classifier.weight"], twin.tensors["classifier.weight"])
+
+
+def test_a_repeated_request_gets_the_stored_reply_and_any_other_a_new_charge(operator):
+    first, tensors = operator.send("train"), operator.tensors
+    assert operator.send("train") == first
+    assert all(np.array_equal(operator.tensors[name], value) for name, value in tensors.items())
+    assert operator.charged() == 2
+    operator.send("train", edit=lambda weights: {name: value + 1e-3 for name, value in weights.items()})
+    assert operator.charged() == 4
+    spent = operator.send("train", round=2)
+    assert (spent.steps, spent.retired, operator.tensors, operator.charged()) == (0, True, {}, 4)
+
+
+def test_a_kill_between_charge_and_reply_refunds_nothing(operator):
+    script = (
+        "import os, sys; from pathlib import Path; from tests.client_app.test_site import *\n"
+        "work.train = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)\n"
+        "Operator(Path(sys.argv[1]), sys.argv[2]).send('train')"
+    )
+    killed = subprocess.run([sys.executable, "-c", script, str(operator.folder), operator.model], check=False)
+    assert (killed.returncode, operator.charged()) == (-signal.SIGKILL, 2)
+    retry = operator.send("train")
+    assert (retry.retired, operator.charged()) == (True, 4)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda weights: dict(list(weights.items())[1:]),
+        lambda weights: weights | {"extra": np.zeros(1, "f")},
+        lambda weights: weights | {"classifier.bias": np.zeros(3, "f")},
+        lambda weights: weights | {"classifier.bias": np.full(2, np.nan, "f")},
+    ],
+)
+def test_weights_that_do_not_fit_are_refused_at_no_cost(operator, edit):
+    assert (operator.send("train", edit=edit).rule, operator.charged()) == ("weights", 0)
+
+
+def test_a_real_node_never_opens_a_site_file_that_the_server_names(operator):
+    answer = operator.send("query", node_config={"partition-id": 0}, simulated_site=str(operator.site))
+    assert answer.rule == "site_file"
+    assert operator.send("query", simulated_site="/no/such/site.toml").site == "north"
+
+
+@pytest.mark.parametrize("value", ["NaN", "Infinity", "-1", "true", "0"])
+@pytest.mark.parametrize("path", ["noise_factor", "spec.budgets.north", "spec.privacy.clip_norm", "spec.noise_floor"])
+def test_a_request_with_a_senseless_number_is_refused(operator, path, value):
+    with identity():
+        message = operator.message("train")
+        table = request = json.loads(message.content["silotune"]["json"])
+        *parents, last = path.split(".")
+        for key in parents:
+            table = table[key]
+        table[last] = json.loads(value)
+        message.content["silotune"] = ConfigRecord({"json": json.dumps(request)})
+        reply = app(message, Context(1, 2, {"site": str(operator.site)}, RecordDict(), {}))
+    assert (wire.unpack(reply.content, Reply)[0].answer.rule, operator.charged()) == ("format", 0)
+
+
+def test_a_site_may_hold_the_model_in_a_folder_of_its_own(tmp_path, model_of):
+    model = model_of("bert")
+    operator = Operator(tmp_path, model, policy={"models": ["clinic/model"]}, model_folders={"clinic/model": model})
+    spec = load_job(jobs.write_remote_job(tmp_path, "clinic/model", ["north"])).spec()
+    assert operator.send("train", spec=spec).steps == 2
+
+
+def test_weight_noise_has_the_deviation_of_its_dial(tmp_path, model_of):
+    operator = Operator(tmp_path, model_of("bert"), policy={"mechanisms": ["weight-noise"]})
+    still = {"learning_rate": 1e-12, "head_learning_rate": 1e-12}
+    privacy = {"mechanism": "weight-noise", "scales": {"a": 3.0, "b": 1.0}}
+    answer = operator.send("train", job={"privacy": privacy, "training": still})
+    assert answer.account is None
+    for kind, scale in (("lora_A", 3.0), ("lora_B", 1.0)):
+        values = np.concatenate([value.ravel() for name, value in operator.tensors.items() if kind in name])
+        assert values.std() == pytest.approx(0.01 * scale / 2.0, rel=0.12)

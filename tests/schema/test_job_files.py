@@ -1,0 +1,127 @@
+from pathlib import Path
+
+import pytest
+
+from silotune import InputError, load_job
+from silotune.schema.files import load_toml, split_overrides
+from silotune.schema.site import Site
+from silotune.server_app.jobs import job_toml
+
+JOB = """\
+model = "some/model"
+labels = ["nö", 1]
+[data]
+text = "{note}"
+unit = "patient"
+filter = { ward = "a" }
+[domains.psychiatry]
+epsilon = 0.5
+[sites.north]
+train = "north.csv"
+epsilon = 2
+[sites.south]
+train = "/data/south.csv"
+domain = "psychiatry"
+unit = ""
+"""
+SITE = """\
+name = "north"
+policy = { models = ["m"] }
+populations.ward.epsilon = 3
+datasets.default = { train = "x.csv", population = "ward", size = 100 }
+"""
+SENSELESS = ["nan", "inf", "-inf", "-1", "0", "true", '"2"']
+
+
+@pytest.fixture
+def path(tmp_path):
+    (tmp_path / "job.toml").write_text(JOB, encoding="utf-8")
+    return tmp_path / "job.toml"
+
+
+def test_a_short_job_is_private_and_its_paths_start_at_its_folder(path, tmp_path):
+    job = load_job(path)
+    assert (job.privacy.mechanism, job.strategy, job.labels) == ("dp-sgd", "domain-dp-fedavg", ["nö", "1"])
+    assert job.spec().budgets == {"north": 2.0, "south": 0.5}
+    assert [site.train for site in job.sites.values()] == [str(tmp_path / "north.csv"), "/data/south.csv"]
+    assert [site.over(job.data).unit for site in job.sites.values()] == ["patient", None]
+    assert load_job(path, tmp_path.parent).sites["north"].train == str(tmp_path.parent / "north.csv")
+
+
+def test_the_resolved_job_reads_back_the_same(path, tmp_path):
+    job = load_job(path, overrides=["validation=public.csv", "validation.patience=2"])
+    (tmp_path / "resolved.toml").write_text(job_toml(job), encoding="utf-8")
+    again = load_job(tmp_path / "resolved.toml")
+    assert again == job
+    assert again.sites["north"].over(again.data).filter == {"ward": ["a"]}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_however_a_job_file_was_saved(path, encoding, newline):
+    expected = load_job(path)
+    path.write_bytes(JOB.replace("\n", newline).encode(encoding))
+    assert load_job(path) == expected
+
+
+@pytest.mark.parametrize("value", SENSELESS)
+@pytest.mark.parametrize(
+    "key",
+    [
+        *("privacy.epsilon", "privacy.delta", "privacy.clip_norm", "privacy.max_rows_per_unit", "privacy.scales.a"),
+        *("sites.north.epsilon", "sites.north.size", "sites.north.lifetime_epsilon", "domains.psychiatry.epsilon"),
+        *("training.batch_size", "training.local_steps", "rounds", "feedback.floor", "feedback.factor"),
+    ],
+)
+def test_every_privacy_field_of_a_job_refuses_senseless_values(path, key, value):
+    with pytest.raises(InputError, match=f"`{key}`"):
+        load_job(path, overrides=["feedback.threshold=0.5", "feedback.source=sites", f"{key}={value}"])
+
+
+@pytest.mark.parametrize("value", SENSELESS)
+@pytest.mark.parametrize(
+    "key",
+    [
+        *("populations.ward.epsilon", "populations.ward.delta", "datasets.default.size"),
+        *("policy.max_epsilon", "policy.max_delta", "policy.max_steps", "policy.max_rank"),
+    ],
+)
+def test_every_privacy_field_of_a_site_refuses_senseless_values(tmp_path, key, value):
+    (tmp_path / "site.toml").write_text(SITE)
+    with pytest.raises(InputError, match=f"`{key}`"):
+        load_toml(tmp_path / "site.toml", Site, [f"{key}={value}"])
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["sites.north.epsilom=1"], "`sites.north`: unknown key 'epsilom'. Did you mean 'epsilon'?"),
+        (["sites.north.domain=psychiatry"], "both `epsilon` and `domain`"),
+        (["sites.south.domain=psychiatri"], "Did you mean 'psychiatry'?"),
+        (['sites={"../up"={epsilon=1}}'], "a name takes"),
+        (["sites.North.epsilon=1"], "differ only in case"),
+        (["sites="], "no sites"),
+        (["model="], "`model`: this key is required"),
+        (['labels=["a","A"]'], "more than case"),
+        (["task=generation"], "has no classes"),
+        (["training.class_weights={no=2}"], "which is no label"),
+        (["strategy=fedavg", "privacy.scales.a=2"], "no feedback or noise scales"),
+        (["feedback.threshold=0.5"], "needs a score"),
+        (["data.unit_pattern=("], "not a regular expression"),
+        (["format=2"], "`format`"),
+    ],
+)
+def test_a_mistake_is_named_with_its_fix(path, overrides, message):
+    with pytest.raises(InputError) as error:
+        load_job(path, overrides=overrides)
+    assert message in str(error.value)
+
+
+def test_overrides_from_a_run_config():
+    assert split_overrides("a=1; b.c=[1, 2];") == ["a=1", " b.c=[1, 2]"]
+    assert split_overrides('["a=x;y"]') == ["a=x;y"]
+
+
+@pytest.mark.parametrize("recipe", sorted(Path(__file__).parents[2].glob("recipes/*.toml")), ids=lambda path: path.name)
+def test_the_recipes_are_valid_private_jobs(recipe):
+    assert load_job(recipe).privacy.mechanism == "dp-sgd"

@@ -1,0 +1,23 @@
+"""Run as a script: what stock PEFT and transformers make of each folder in a list. It must not import Silotune."""
+
+import json
+import re
+import sys
+from pathlib import Path
+
+import torch
+
+results = []
+for case in json.loads(Path(sys.argv[1]).read_text()):
+    folder = Path(case["folder"])
+    # The model card's own code, so that the card is tested too.
+    code = re.search(r"```python\n(.*?)```", (folder / "README.md").read_text(), re.DOTALL)[1]
+    names = {"print": lambda value: results.append(value if isinstance(value, str) else value[0].tolist())}
+    code = re.sub(r'"(adapter|model)"', lambda _, folder=folder: repr(str(folder)), code)
+    for placeholder, text in case["texts"].items():
+        code = code.replace(placeholder, text)
+    with torch.no_grad():
+        exec(code.replace("max_new_tokens=200", "max_new_tokens=12"), names)
+
+assert not any(name.startswith("silotune") for name in sys.modules)
+Path(sys.argv[2]).write_text(json.dumps(results))
