@@ -56,7 +56,7 @@ def plan(job: str | Path, *, data_root: str | Path | None = None, overrides: Seq
         sites=sites,
         shared_records=setup.simulation.shared,
         warnings=[
-            f"Site '{name}' has a delta of at least 1 in its {site.size:,} units, which is too weak. Lower `privacy.delta`."
+            f"Site '{name}' has {site.size:,} units, too many for so large a delta. Lower `privacy.delta`."
             for name, site in sites.items()
             if site.delta and site.delta * site.size >= 1
         ],

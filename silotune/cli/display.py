@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
+from silotune.schema.messages import Scores
 from silotune.server_app.lines import notes, shared_lines
 
 if TYPE_CHECKING:
@@ -39,20 +40,19 @@ def show_plan(plan: "JobPlan") -> None:
 
 
 def show_result(result: "RunResult") -> None:
-    summary = result.summary
-    if summary.task == "generation":
-        columns = {"Loss": "loss"}
-    else:
-        columns = {"Macro-F1": "macro_f1", "(majority)": "majority_macro_f1"}
-        columns |= {"Accuracy": "accuracy", "(majority) ": "majority_accuracy"}
+    summary, generates = result.summary, result.summary.task == "generation"
     rows = []
     for name, site in summary.sites.items():
-        rows.append(
-            [name, *(_number(getattr(site.metrics, key, None)) for key in columns.values()), site.privacy.statement]
-        )
-        for label, scores in ((site.metrics and site.metrics.labels) or {}).items():
-            rows.append([f"  {label}", _number(scores.macro_f1), "", _number(scores.accuracy), "", ""])
-    _table(["Site", *columns, "Guarantee"], rows)
+        scores = site.metrics or Scores()
+        if generates:
+            figures = [scores.loss, (site.initial_metrics or Scores()).loss]
+        else:
+            figures = [scores.macro_f1, scores.majority_macro_f1, scores.accuracy, scores.majority_accuracy]
+        rows.append([name, *map(_number, figures), site.privacy.statement])
+        for label, each in (scores.labels or {}).items():
+            rows.append([f"  {label}", _number(each.macro_f1), "", _number(each.accuracy), "", ""])
+    titles = ["Loss", "before"] if generates else ["Macro-F1", "majority", "Accuracy", "majority"]
+    _table(["Site", *titles, "Guarantee"], rows)
     for line in notes(summary):
         print(line)
     print(f"Adapter: {result.adapter}")

@@ -55,7 +55,9 @@ class Holdings:
         rows = getattr(load_json(self._folder / dataset.rows, RowSelection), part) if dataset.rows else by_row
         records = [by_row[row] for row in rows if row in by_row]
         encoder = _keep("encoder", lambda: self._architecture.encoder(self._spec.training))
-        examples = [example for example in encoder.encode(records) if example is not None]
+        # A tokenizer may know tokens that the model lacks, and on a GPU one of them would end the process.
+        known = self._architecture.config.get_text_config().vocab_size
+        examples = [example for example in encoder.encode(records) if example and max(example.ids) < known]
         if len(examples) < len(records):
             log.warning("%s: %d rows give no usable tokens, and count as zero.", source, len(records) - len(examples))
         return examples

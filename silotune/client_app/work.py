@@ -66,8 +66,8 @@ class Work:
 
     def train(self, weights: Weights) -> Result:
         self._check(weights)
-        if self._request.round < 1:
-            raise RefusalError("round", "Training rounds count from 1. Send the round's number.")
+        if not 1 <= self._request.round <= self._spec.rounds:
+            raise RefusalError("round", f"The job has rounds 1 to {self._spec.rounds}. Ask for one of those.")
         run, digest = self._request.run, self._digest(weights)
         if stored := self._ledger.stored_reply(run, digest):
             update = safetensors.numpy.load(stored)
@@ -104,7 +104,9 @@ class Work:
 
     def _learner(self) -> Learner:
         compute = self._site.compute
-        return Learner(load_backbone(self._architecture, compute), self._spec, self._holdings.cache(compute.cache_mb))
+        isolated = self._budget is not None and self._site.policy.arithmetic == "isolated"
+        backbone = load_backbone(self._architecture, compute)
+        return Learner(backbone, self._spec, self._holdings.cache(compute.cache_mb), isolated)
 
     def _charge(self) -> Plan | PlainPlan | None:
         request, spec = self._request, self._spec

@@ -52,18 +52,19 @@ def _sample(lines: Sequence[str], dialect: Dialect) -> Sample:
     return list(islice(rows, _SAMPLE_ROWS))
 
 
-def _score(sample: Sample, expected: Set[str], given: Sequence[str] | None) -> tuple[int, float]:
+def _score(sample: Sample, expected: Set[str], given: Sequence[str] | None) -> tuple[int, int, float]:
+    """Among rows that name columns, the earlier wins, so that no note below the header can pass for it."""
     if not sample:
-        return 0, 0
+        return 0, 0, 0
     widths = Counter(len(cells) for _, cells in sample)
     if given:
-        return widths[len(given)], 0
+        return widths[len(given)], 0, 0
     position = _named_row(sample, expected)
     if position is not None:
-        cells = sample[position][1]
-        return _hits(cells, expected), len(cells)
+        line, cells = sample[position]
+        return min(2, _hits(cells, expected)), -line, len(cells)
     width, count = max(widths.items(), key=lambda item: (item[1], item[0]))
-    return 0, count / len(sample) if width > 1 and 2 * count >= len(sample) else 0
+    return 0, 0, count / len(sample) if width > 1 and 2 * count >= len(sample) else 0
 
 
 def _hits(cells: list[str], expected: Set[str]) -> int:
@@ -71,8 +72,8 @@ def _hits(cells: list[str], expected: Set[str]) -> int:
 
 
 def _named_row(sample: Sample, expected: Set[str]) -> int | None:
-    """The row that names most of the expected columns. Below the first row, one name could be a coincidence."""
-    hits = [_hits(cells, expected) for _, cells in sample]
+    """The first row that names expected columns. Below the first row, one name could be a coincidence."""
+    hits = [min(2, _hits(cells, expected)) for _, cells in sample]
     if max(hits) >= 2:
         return hits.index(max(hits))
     return 0 if hits[0] else None

@@ -1,7 +1,8 @@
-"""Lines of a delimited file to lists of cells, so that a stray quote spoils at most its own row.
+"""Lines of a delimited file to lists of cells, mending stray quotes where that can be done.
 
 The `csv` module lets an unclosed quote swallow the rows after it. Here a row that is not valid CSV is read again as
-one line, in the ways that careless writers quote.
+one line, in the ways that careless writers quote. Two stray quotes that happen to make one valid long cell cannot be
+told from a real one.
 """
 
 import csv

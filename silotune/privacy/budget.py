@@ -49,9 +49,7 @@ class Budget:
         self._dataset = dataset = site.datasets[spec.dataset]
         self._job = Job(run, spec, dataset.population)
         population = site.populations[dataset.population]
-        self._lifetime = ledger.lifetime(
-            dataset.population, unit_kind(site, spec), population.epsilon, population.delta
-        )
+        self._lifetime = ledger.lifetime(dataset.population, population.unit, population.epsilon, population.delta)
         self._terms = ledger.terms(self._job) or propose_terms(
             spec, site, self._lifetime, ledger.events(dataset.population)
         )
@@ -76,8 +74,3 @@ class Budget:
         if factor < self._spec.noise_floor:
             raise RefusalError("noise", "The request asks for less noise than the job's floor. Keep to the floor.")
         return self._terms.noise_multiplier * factor
-
-
-def unit_kind(site: Site, spec: JobSpec) -> str:
-    """Events for rows do not bound a patient's loss, so a population keeps one kind. A column may be renamed."""
-    return "row" if site.datasets[spec.dataset].unit is None else "group of rows"

@@ -85,7 +85,7 @@ class Ledger:
             return _steps_left(db, job, terms, noise_multiplier)
 
     def charge(self, job: Job, terms: Terms, round_: int, wanted: Event) -> int:
-        """Charge as many of the wanted steps as both filters allow, and return that number once it is on disk."""
+        """Charge as many wanted steps as the terms and both filters allow; return that number once it is on disk."""
         with self._transaction() as db:
             held = _terms(db, job)
             if held is None:
@@ -159,10 +159,13 @@ def _events(db: sqlite3.Connection, population: str, run: str | None) -> list[Ev
 
 
 def _steps_left(db: sqlite3.Connection, job: Job, terms: Terms, noise_multiplier: float) -> int:
-    filters = ((terms.filter, job.run), (_lifetime(db, job.population), None))
+    own = _events(db, job.population, job.run)
     return min(
-        limit.steps_left(_events(db, job.population, run), terms.sample_rate, noise_multiplier)
-        for limit, run in filters
+        terms.steps - sum(event.steps for event in own),
+        terms.filter.steps_left(own, terms.sample_rate, noise_multiplier),
+        _lifetime(db, job.population).steps_left(
+            _events(db, job.population, None), terms.sample_rate, noise_multiplier
+        ),
     )
 
 

@@ -12,6 +12,9 @@ from silotune.schema.messages import Event
 
 Row = TypeVar("Row")
 
+GRID = 1024
+"""Points of a release's grid in one deviation of its noise."""
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -43,6 +46,10 @@ class Plan:
         """Of each coordinate of a release."""
         return self.noise_multiplier * self.clip_norm / self.expected_batch
 
+    def prepare(self, like: torch.Tensor) -> None:
+        """Optional: start on the next release's noise while the gradients are computed."""
+        self.stream.prefetch(like.numel(), like.device)
+
     def sample(self, units: Sequence[Sequence[Row]]) -> list[Sequence[Row]]:
         """Take each unit independently, and of a large unit a secret choice of its rows."""
         taken = (self.stream.uniform(len(units)) <= self.sample_rate).nonzero().flatten().tolist()
@@ -53,9 +60,14 @@ class Plan:
         return clipped_sum(gradients, self.clip_norm, weights)
 
     def release(self, total: torch.Tensor) -> torch.Tensor:
-        """The noisy mean. An empty batch has a total of zero and gets the same noise."""
-        noise = self.stream.normal(total.numel(), total.device)
-        return noise.mul_(self.noise_multiplier * self.clip_norm).add_(total).div_(self.expected_batch)
+        """The noisy mean, in fp32. An empty batch has a total of zero and gets the same noise.
+
+        The last bits of a floating-point sum depend on what was added: in fp32 they show whether the total was zero.
+        So the sum is taken in float64, and rounded to a public grid that is far coarser than its rounding errors.
+        """
+        noisy = self.stream.normal(total.numel(), total.device)
+        noisy.add_(total, alpha=1 / (self.noise_multiplier * self.clip_norm))
+        return noisy.mul_(GRID).round_().float().mul_(self.noise_deviation / GRID)
 
     def _cap(self, rows: Sequence[Row]) -> Sequence[Row]:
         if len(rows) <= self.max_rows:

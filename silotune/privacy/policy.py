@@ -17,6 +17,9 @@ def admit(spec: JobSpec, site: Site) -> Dataset:
     if privacy.mechanism not in policy.mechanisms:
         raise RefusalError("mechanisms", f"The mechanism '{privacy.mechanism}' is not permitted. Use 'dp-sgd'.")
     dataset = site.datasets[spec.dataset]
+    # Were columns found by default, the job's labels would choose which ones are read.
+    if not dataset.maps(spec.task):
+        raise RefusalError("task", f"The data set's columns are not mapped for {spec.task}. Ask the site to map them.")
 
     limits: list[tuple[str, str, float, float]] = [
         ("max_rank", "rank", spec.lora.rank, policy.max_rank),

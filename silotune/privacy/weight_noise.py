@@ -12,4 +12,4 @@ BASE_DEVIATION = 0.01
 
 
 def add_weight_noise(weights: torch.Tensor, scales: torch.Tensor, dial: float, stream: SecureStream) -> torch.Tensor:
-    return weights + stream.normal(weights.numel(), weights.device) * scales * (BASE_DEVIATION / dial)
+    return weights + stream.normal(weights.numel(), weights.device).float() * scales * (BASE_DEVIATION / dial)

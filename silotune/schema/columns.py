@@ -61,6 +61,13 @@ class Columns(Strict):
         """Whether generation learns running text, rather than answers."""
         return self.text is not None and self.prompt is None and self.messages is None
 
+    def maps(self, task: Task) -> bool:
+        """Whether every column that the task reads is named here, with none left to a default."""
+        if task == "generation":
+            plain = self.text and not (self.label or self.labels)
+            return bool(self.messages or (self.prompt and self.response) or plain)
+        return bool(self.text and (self.label if task == "classification" else self.labels))
+
     def over(self, defaults: "Columns") -> "Columns":
         """The keys that were set here, and `defaults` for the rest. An empty string unsets a key."""
         own = {key: getattr(self, key) for key in Columns.model_fields if key in self.model_fields_set}

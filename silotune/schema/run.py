@@ -63,6 +63,8 @@ class Progress(Strict):
     """The header of a checkpoint."""
 
     format: Literal[1] = 1
+    initial: dict[str, Scores] = {}
+    """The sites' scores before training, where the starting model has any to give."""
     history: list[Round] = []
     best_round: int | None = None
     strategy: StrategyState = StrategyState()
@@ -91,6 +93,7 @@ class SiteSummary(Strict):
     bytes_down: int
     bytes_up: int
     metrics: Scores | None
+    initial_metrics: Scores | None
     privacy: Guarantee
 
 

@@ -62,7 +62,7 @@ class Training(Strict):
     )
     local_steps: Count = Field(4, description="Steps that a site takes in a round.")
     proximal_mu: NonNegative = Field(0.0, description="FedProx: strength of the pull to the round's starting weights.")
-    class_weights: dict[str, Positive] = Field({}, description="`{label = weight}`; other labels weigh 1.")
+    class_weights: dict[str, Scale] = Field({}, description="`{label = weight}`; other labels weigh 1.")
     max_length: int = Field(256, ge=8, description="Most tokens of one example.")
     keep: Literal["start", "end", "both"] = Field("start", description="Which part of a longer text is kept.")
 

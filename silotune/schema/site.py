@@ -14,6 +14,7 @@ class Population(Strict):
 
     epsilon: Epsilon = Field(description="Lifetime budget, over all jobs.")
     delta: Delta = Field(1e-5, description="Delta of the lifetime guarantee.")
+    unit: str = Field("patient", description="What the data sets' `unit` columns identify; `row` if they have none.")
 
 
 class Dataset(Columns):
@@ -31,6 +32,9 @@ class Policy(Strict):
     mechanisms: list[Mechanism] = Field(["dp-sgd"], description="Any other than `dp-sgd` voids the guarantee.")
     evaluation: Literal["none", "releasable"] = Field(
         "none", description="`releasable` lets exact scores on the held-out file leave, outside the guarantee."
+    )
+    arithmetic: Literal["isolated", "batched"] = Field(
+        "isolated", description="`batched` is faster, and trusts the server not to send weights that magnify rounding."
     )
     max_rank: Count = Field(64, description="Largest LoRA rank.")
     max_steps: Count = Field(10_000, description="Most steps in one job.")
@@ -55,6 +59,14 @@ class Site(Strict):
                     f"[datasets.{name}] names the population '{dataset.population}', which has no budget. "
                     f"Add [populations.{dataset.population}] with its lifetime `epsilon`."
                 )
+            unit = self.populations[dataset.population].unit
+            if (unit == "row") != (dataset.unit is None):
+                fix = (
+                    "Remove the data set's `unit`."
+                    if dataset.unit
+                    else f"Set `unit` to the column that names the {unit}."
+                )
+                raise ValueError(f"[datasets.{name}] must protect each {unit}, as its population does. {fix}")
         return self
 
 

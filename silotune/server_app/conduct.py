@@ -2,16 +2,19 @@
 
 import shutil
 from collections.abc import Mapping
+from dataclasses import replace
 
 from flwr.serverapp import Grid
 
+from silotune.data.cells import fold
+from silotune.data.template import parse_template
 from silotune.schema.columns import Columns
 from silotune.schema.errors import RunError, SilotuneError
 from silotune.schema.files import save_json, write_atomically
 from silotune.schema.job import Job
 from silotune.schema.messages import Scores
 from silotune.schema.progress import watcher
-from silotune.schema.run import AdapterInfo, Manifest, Status, Summary
+from silotune.schema.run import AdapterInfo, Manifest, Progress, Status, Summary
 from silotune.schema.spec import Recipe
 from silotune.server_app.card import model_card
 from silotune.server_app.checkpoint import Checkpoint
@@ -57,6 +60,10 @@ class Run:
         if feedback and feedback.source == "sites" and not any(member.enrolled.evaluates for member in members):
             raise RunError("[feedback] needs the sites' scores, and no site releases any. Use a validation file.")
         watcher().started(self._strategy.spec, self._checkpoint.progress.history)
+        # A new classifier's head is zero, so its baseline is the majority class instead.
+        if not self._checkpoint.progress.history and (self._job.task == "generation" or self._job.start_from):
+            initial = self._rounds.evaluate(0, self._checkpoint.weights, always=True)
+            self._checkpoint = replace(self._checkpoint, progress=Progress(initial=initial))
         while len(self._checkpoint.progress.history) < self._job.rounds:
             if self._rounds.reason_to_stop(self._checkpoint.progress):
                 break
@@ -75,7 +82,7 @@ class Run:
         chosen = progress.history[(progress.best_round or len(progress.history)) - 1]
         scores = {name: site.metrics for name, site in chosen.sites.items() if site.metrics}
         if len(scores) < sum(member.enrolled.evaluates for member in self._strategy.members.values()):
-            scores = self._rounds.evaluate(chosen.round, weights, final=True)
+            scores = self._rounds.evaluate(chosen.round, weights, always=True)
         summary = self._summary("completed", scores)
         summary = summary.model_copy(update={"stopped_early": self._rounds.reason_to_stop(progress)})
 
@@ -101,9 +108,10 @@ class Run:
 
 def _adapter_info(job: Job) -> AdapterInfo:
     """Of the column keys, only those that say how to read an input."""
-    inputs = job.first_columns.model_dump(
-        include={"text", "text_pair", "prompt", "messages", "map"}, exclude_unset=True
-    )
+    inputs = job.first_columns.model_dump(include={"text", "text_pair", "prompt", "messages"}, exclude_unset=True)
+    # A map on another column, the unit's above all, may hold identifiers.
+    read = {fold(name) for key in inputs.keys() - {"messages"} for name in parse_template(inputs[key], key).columns}
+    inputs["map"] = {column: values for column, values in job.first_columns.map.items() if fold(column) in read}
     return AdapterInfo(
         recipe=Recipe(**{key: getattr(job, key) for key in Recipe.model_fields}), columns=Columns(**inputs)
     )

@@ -9,7 +9,7 @@ _JOB = f"""\
 model = "sentence-transformers/all-MiniLM-L6-v2"
 task = "classification"
 labels = {list(LABELS)}
-rounds = 10
+rounds = 6
 validation = "validation.csv"
 
 [data]
@@ -18,7 +18,11 @@ label = "triage"
 unit = "patient_id"
 
 [lora]
-layers = 2
+layers = 1
+
+[training]
+learning_rate = 0.006
+head_learning_rate = 0.8
 """
 
 _SITE = """

@@ -53,7 +53,7 @@ def shared_lines(shared: list[SharedRecords]) -> list[str]:
         line = f"{group.count:,} of the training records {'is' if group.count == 1 else 'are'} at "
         line += f"{', '.join(group.sites[:-1])} and {group.sites[-1]}"
         if group.epsilon and group.delta:
-            line += f": for those, epsilon is {shown(group.epsilon)} and delta {shown(group.delta)}"
+            line += f": with one unit at each, their epsilon is {shown(group.epsilon)} and delta {shown(group.delta)}"
         lines.append(f"{line}.")
     if len(shared) > _LISTED:
         lines.append(f"{len(shared) - _LISTED} more sets of sites share records; summary.json lists them.")
@@ -66,5 +66,7 @@ def closing_lines(summary: Summary, adapter: Path) -> list[str]:
         score = headline(site.metrics) if site.metrics else "no score"
         if site.metrics and site.metrics.majority_macro_f1 is not None:
             score += f" (majority baseline {site.metrics.majority_macro_f1:.3f})"
+        if site.initial_metrics:
+            score += f" (before training: {headline(site.initial_metrics)})"
         lines.append(f"{name}: {score}; {site.privacy.statement}")
     return [*lines, *notes(summary), f"Adapter: {adapter}"]

@@ -53,13 +53,16 @@ class Rounds:
         seconds = round(time.monotonic() - began, 3)
         result = Round(round=number, seconds=seconds, noise_factor=noise_factor, validation=validation, sites=sites)
         state, tensors = strategy.state()
-        progress = Progress(history=[*progress.history, result], best_round=best_round, strategy=state)
+        progress = Progress(
+            initial=progress.initial, history=[*progress.history, result], best_round=best_round, strategy=state
+        )
         return replace(checkpoint, weights=weights, server=dict(tensors), progress=progress)
 
-    def evaluate(self, number: int, weights: Weights, *, final: bool = False) -> dict[str, Scores]:
+    def evaluate(self, number: int, weights: Weights, *, always: bool = False) -> dict[str, Scores]:
+        """The scores that the sites release, if `server.evaluate_every` says that it is time, or with `always`."""
         strategy = self._strategy
         messages = strategy.configure_evaluate(
-            number, wire.to_record(weights), ConfigRecord({"final": final}), self._grid
+            number, wire.to_record(weights), ConfigRecord({"always": always}), self._grid
         )
         strategy.aggregate_evaluate(
             number, self._grid.send_and_receive(messages, timeout=self._timeout) if messages else []

@@ -6,7 +6,9 @@ Whoever runs a simulation holds the data, so here every unusable row is an error
 import logging
 import math
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+from silotune.data.cells import fold
 from silotune.data.overlap import shared_records
 from silotune.data.partition import hold_out, partition, take_units
 from silotune.data.record import Record
@@ -39,6 +41,7 @@ class Simulation:
     sites: dict[str, Site] = field(default_factory=dict)
     rows: dict[str, RowSelection] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)
+    headers: dict[str, tuple[str, ...]] = field(default_factory=dict)
     shared: list[SharedRecords] = field(default_factory=list)
 
 
@@ -53,10 +56,12 @@ def simulate(job: Job) -> Simulation:
     if job.task == "multi-label":
         _check_labels(job, shares)
     for name, share in shares.items():
-        simulation.sites[name] = _site(job, name, share)
+        simulation.sites[name] = _site(job, name, _spelt_out(job, share, simulation.headers[share.train_file]))
         simulation.rows[name] = RowSelection(train=[r.row for r in share.train], test=[r.row for r in share.test])
         if share.columns.unit and (both := {r.unit for r in share.train} & {r.unit for r in share.test}):
-            log.warning("Site '%s' has %d units in both its files, which flatters its scores.", name, len(both))
+            log.warning(
+                "Site '%s' has %d units in both its files. Its scores are flattered, and expose them.", name, len(both)
+            )
     derived = [name for name, share in shares.items() if share.columns.unit_pattern]
     for names, count in shared_records({name: share.train for name, share in shares.items()}, derived).items():
         proved = job.privacy.mechanism == "dp-sgd"
@@ -71,7 +76,7 @@ def _read(job: Job, source: str | None, columns: Columns, simulation: Simulation
     if source is None:
         return [], []
     table = read_table(source, columns)
-    simulation.digests[source] = table.digest()
+    simulation.digests[source], simulation.headers[source] = table.digest(), table.columns
     records = to_records(table, columns, job.task, job.labels, strict=True).records
     if not (job.split and job.split.method == "column" and job.split.column):
         return records, []
@@ -126,10 +131,26 @@ def _check_labels(job: Job, shares: dict[str, Share]) -> None:
             raise InputError(f"No site supervises the label '{label}'. Add it to a site's `labels`, or remove it.")
 
 
+def _spelt_out(job: Job, share: Share, header: tuple[str, ...]) -> Share:
+    """A site reads only the columns that its file names, so the reader's defaults are written down for it."""
+    columns, present = share.columns, {fold(name) for name in header}
+    given: dict[str, Any] = {"text": "{text}"}
+    if job.task != "generation":
+        given |= {"label": "label"} if job.task == "classification" else {"labels": job.labels}
+    elif columns.messages or (not (columns.text or columns.prompt or columns.response) and "messages" in present):
+        given = {"messages": "messages"}
+    elif columns.prompt or columns.response or (not columns.text and {"prompt", "response"} <= present):
+        given = {"prompt": "{prompt}", "response": "{response}"}
+    unused = {"label", "labels"} if job.task == "generation" else None
+    return replace(share, columns=Columns(**given | columns.model_dump(exclude=unused, exclude_unset=True)))
+
+
 def _site(job: Job, name: str, share: Share) -> Site:
-    """The policy is the strictest that admits the job, except that scores on the test file may leave."""
+    """The policy is the strictest that admits the job, except where the operator's holding the data makes
+    strictness pointless: scores may leave, and the server is trusted not to craft its weights."""
     given: JobSite = job.site(name)
     lifetime = given.lifetime_epsilon or job.budget(name) or 1.0
+    unit = "patient" if share.columns.unit else "row"
     dataset = Dataset(
         **share.columns.model_dump(exclude_unset=True),
         train=share.train_file,
@@ -143,6 +164,7 @@ def _site(job: Job, name: str, share: Share) -> Site:
         max_delta=job.privacy.delta,
         mechanisms=[job.privacy.mechanism],
         evaluation="releasable",
+        arithmetic="batched",
         max_rank=job.lora.rank,
         max_steps=job.rounds * job.training.local_steps,
         max_length=job.training.max_length,
@@ -151,7 +173,7 @@ def _site(job: Job, name: str, share: Share) -> Site:
         format=1,
         name=name,
         policy=policy,
-        populations={POPULATION: Population(epsilon=lifetime, delta=job.privacy.delta)},
+        populations={POPULATION: Population(epsilon=lifetime, delta=job.privacy.delta, unit=unit)},
         datasets={job.dataset: dataset},
         compute=job.compute,
     )

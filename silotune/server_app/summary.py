@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from importlib.metadata import version
 
 from silotune import __version__
-from silotune.privacy.statement import guarantee, shown
+from silotune.privacy.statement import guarantee
 from silotune.schema.job import Job
 from silotune.schema.messages import Scores
 from silotune.schema.run import Manifest, Progress, SiteSummary, Status, Summary
@@ -30,6 +30,7 @@ def summarise(
             bytes_down=sum(each.bytes_down for each in rounds.values()),
             bytes_up=sum(each.bytes_up for each in rounds.values()),
             metrics=scores.get(name),
+            initial_metrics=progress.initial.get(name),
             privacy=guarantee(job.privacy.mechanism, enrolled.unit, job.budget(name), strategy.accounts[name]),
         )
     return Summary(
@@ -56,10 +57,11 @@ def caveats(job: Job, manifest: Manifest, sites: Mapping[str, SiteSummary]) -> l
     if not all(site.size_declared for site in sites.values()):
         found.append("A simulated site with no `size` uses its true number of units, which is then treated as public.")
     if any(site.metrics for site in sites.values()):
-        found.append("Scores on the sites' held-out files are exact. The guarantee does not cover those files.")
+        found.append(
+            "Scores on the sites' held-out files are exact. The guarantee does not cover anyone in those files."
+        )
     if job.start_from:
         found.append("Training began from an earlier adapter. Whatever that one spent or leaked comes on top.")
     if len(manifest.sites) > 1:
-        total = shown(sum(sorted(job.budget(name) or 0.0 for name in manifest.sites)[-2:]))
-        found.append(f"Someone whose records are at several sites has the sum of their budgets: up to {total} for two.")
+        found.append("For someone with records at several sites, those sites' epsilons add up, and so do their deltas.")
     return found

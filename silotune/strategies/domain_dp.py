@@ -38,7 +38,7 @@ class DomainDPFedAvg(SiteFedAvg):
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         means = super().aggregate_evaluate(server_round, replies)
-        if self.feedback and self.feedback.source == "sites" and means:
+        if self.feedback and self.feedback.source == "sites" and means and server_round > 0:
             self._react(self.feedback, means.get(self.feedback.metric))
         return means
 

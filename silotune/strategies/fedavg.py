@@ -88,7 +88,7 @@ class SiteFedAvg(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         every = self.spec.server.evaluate_every
-        due = config.get("final") or server_round == self.spec.rounds or (every and server_round % every == 0)
+        due = config.get("always") or server_round == self.spec.rounds or (every and server_round % every == 0)
         names = [name for name, member in self.members.items() if due and member.enrolled.evaluates]
         return self._ask(MessageType.EVALUATE, names, server_round, arrays)
 

@@ -17,7 +17,7 @@ from silotune.training.weights import flatten, initial_weights, view
 
 # Sizes of the common direction and of the bias input, where the features' spread is 1.
 _COMMON = 0.3
-_BIAS = 0.2
+_BIAS = 0.3
 # The size of the adapters' gradient, where the head's is 1, before the job's noise scales apply.
 _ADAPTERS = 0.5
 

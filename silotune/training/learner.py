@@ -20,8 +20,14 @@ _GRADIENT_BYTES = {"cpu": 2**28, "cuda": 2**32}
 
 
 class Learner:
-    def __init__(self, backbone: Backbone, recipe: Recipe, cache: FrozenCache | None = None) -> None:
-        self.backbone, self.recipe, self.cache = backbone, recipe, cache
+    """Rows that share a pass never mix, but the pass's shape decides how each row's products are rounded. That is
+    harmless under ordinary weights. A server can send weights that blow rounding up into different gradients, and
+    then one unit moves the sum by many clipping norms. With `isolated`, every row has a pass of its own."""
+
+    def __init__(
+        self, backbone: Backbone, recipe: Recipe, cache: FrozenCache | None = None, isolated: bool = False
+    ) -> None:
+        self.backbone, self.recipe, self.cache, self.isolated = backbone, recipe, cache, isolated
         self.architecture = backbone.architecture
         self.objective = LanguageModel(backbone) if recipe.task == "generation" else Classifier(backbone, recipe)
         self.scales = {s.name: self.architecture.scale(s, recipe.privacy.scales) for s in self.architecture.slots}
@@ -44,7 +50,8 @@ class Learner:
         means = torch.tensor([total / len(unit) for total, unit in zip(totals, units, strict=True)])
         means = to_device(means, backbone.device)
 
-        spans = list(backbone.spans(rows, max(1, _GRADIENT_BYTES[backbone.device.type] // (4 * size))))
+        most_rows = 1 if self.isolated else max(1, _GRADIENT_BYTES[backbone.device.type] // (4 * size))
+        spans = list(backbone.spans(rows, most_rows))
         buffer = flat.new_empty(max((span.stop - span.start for span in spans), default=0), size)
         factors = {name: 1 / scale for name, scale in self.scales.items()}
         unfinished = None

@@ -18,6 +18,9 @@ class PlainPlan:
         self.steps = steps
         self._batch_size, self._seed, self._step = batch_size, list(seed), first_step
 
+    def prepare(self, like: torch.Tensor) -> None:
+        """There is no noise to draw."""
+
     def sample(self, units: Sequence[Sequence[Row]]) -> list[Sequence[Row]]:
         batches = max(1, len(units) // self._batch_size)
         epoch, index = divmod(self._step, batches)
@@ -29,4 +32,4 @@ class PlainPlan:
         return weights @ gradients
 
     def release(self, total: torch.Tensor) -> torch.Tensor:
-        return total / self._batch_size
+        return (total / self._batch_size).float()

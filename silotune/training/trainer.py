@@ -40,6 +40,7 @@ def train(
 
     flat = start.clone()
     for step in range(plan.steps):
+        plan.prepare(flat)
         gradient = plan.release(batch_total(learner, flat, plan.sample(units), plan)).mul_(scales)
         if training.proximal_mu:
             gradient.add_(flat - start, alpha=training.proximal_mu)
@@ -50,22 +51,41 @@ def train(
 
 
 def batch_total(learner: Learner, flat: torch.Tensor, sample: Sequence[Unit], plan: Plan | PlainPlan) -> torch.Tensor:
-    """The plan's sum over a sample. Running out of memory halves the micro-batch and redoes the *same* sample:
-    drawing again would favour samples with short rows, which the accounting does not cover."""
+    """The plan's sum over a sample, in float64 so that one unit's presence does not change how the rest is rounded."""
+    if learner.isolated:
+        return _isolated_total(learner, flat, sample, plan)
     backbone = learner.backbone
     while True:
-        total = torch.zeros_like(flat)
         try:
-            for gradients, class_weights in learner.unit_gradients(flat, sample):
-                total += plan.reduce(gradients, class_weights)
+            return _total(learner, flat, sample, plan)
         except torch.OutOfMemoryError:
             if backbone.max_tokens == 1:
                 raise
-        else:
-            return total
+        # The same sample is redone. Drawing again would favour short rows, which the accounting does not cover.
         backbone.max_tokens //= 2
         log.warning("Out of memory; trying again with %d tokens in a micro-batch.", backbone.max_tokens)
         torch.cuda.empty_cache()
+
+
+def _isolated_total(
+    learner: Learner, flat: torch.Tensor, sample: Sequence[Unit], plan: Plan | PlainPlan
+) -> torch.Tensor:
+    """Here not even an error ties one unit to the rest: a failed reply would say that the unit was sampled."""
+    total = torch.zeros_like(flat, dtype=torch.float64)
+    for unit in sample:
+        try:
+            ((gradient, class_weight),) = learner.unit_gradients(flat, [unit])
+            total += plan.reduce(gradient, class_weight)
+        except Exception:
+            log.exception("A unit's gradient could not be computed, and counts as zero.")
+    return total
+
+
+def _total(learner: Learner, flat: torch.Tensor, sample: Sequence[Unit], plan: Plan | PlainPlan) -> torch.Tensor:
+    total = torch.zeros_like(flat, dtype=torch.float64)
+    for gradients, class_weights in learner.unit_gradients(flat, sample):
+        total += plan.reduce(gradients, class_weights)
+    return total
 
 
 def scale_vector(learner: Learner, labels: Sequence[str]) -> torch.Tensor:

@@ -48,7 +48,7 @@ def test_plan_run_predict_export(command, job, tmp_path):
     code, out, err = command("run", job)
     assert (code, err) == (0, "")
     assert "% of the budget used" in out
-    assert "(majority)" in out
+    assert "majority" in out
     assert out.endswith(f"Adapter: {tmp_path}/runs/job/adapter\n")
     assert command("run", job)[1].endswith("runs/job-2/adapter\n")
 

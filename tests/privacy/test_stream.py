@@ -10,7 +10,7 @@ KEY = bytes(range(32))
 
 def test_noise_is_standard_normal(device):
     noise = SecureStream(KEY).normal(600_001, torch.device(device)).cpu()
-    assert (noise.dtype, len(noise)) == (torch.float32, 600_001)
+    assert (noise.dtype, len(noise)) == (torch.float64, 600_001)
     assert stats.kstest(noise.numpy(), "norm").pvalue > 0.01
     assert noise.std().item() == pytest.approx(1, abs=0.004)
     assert stats.kurtosis(noise.numpy()) == pytest.approx(0, abs=0.03)

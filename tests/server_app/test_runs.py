@@ -198,6 +198,8 @@ def test_generation_learns_its_answers_and_stops(tmp_path, model_of):
         lines = path.read_text().splitlines()
         path.write_text("\n".join([f"{lines[0]},advice", *(f"{line},call doctor" for line in lines[1:])]))
     result = silotune.run(job, out=tmp_path / "run", overrides=["data.response={advice}"])
+    north = result.summary.sites["north"]
+    assert north.metrics.loss < north.initial_metrics.loss - 1
     texts = ["mild", "severe chest the patient today has blood", "rest and note"]
     answers = silotune.predict(result.folder, texts, max_new_tokens=8)
     assert [(answer.text, answer.stopped) for answer in answers] == [("call doctor", True)] * 3

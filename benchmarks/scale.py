@@ -1,0 +1,139 @@
+"""How a whole embedded run scales: with the model, the number of sites and the number of rounds.
+
+Each run has a process of its own, so that its memory is its own.
+"""
+
+import multiprocessing
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import meters
+import torch
+import transformers
+
+import silotune
+from silotune.client_app import work
+from silotune.schema.run import Round
+
+RECIPES = Path(__file__).parents[1] / "recipes"
+LARGE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 24, "num_attention_heads": 32}
+LARGE |= {"num_key_value_heads": 32, "head_dim": 64}
+"""SmolLM2-1.7B's shape."""
+
+
+class Meter(silotune.Watcher):
+    def __init__(self) -> None:
+        self.resident: list[int] = []
+        self.working = 0.0
+
+    def finished_round(self, result: Round) -> None:
+        self.resident.append(meters.resident_bytes())
+
+    def timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def wrapper(*arguments: Any) -> Any:
+            began = time.perf_counter()
+            try:
+                return function(*arguments)
+            finally:
+                self.working += time.perf_counter() - began
+
+        return wrapper
+
+
+def _run(recipe: str, data_root: Path, overrides: list[str], out: Path) -> dict[str, Any]:
+    meter = Meter()
+    work.train, work.score = meter.timed(work.train), meter.timed(work.score)
+    result = silotune.run(RECIPES / recipe, data_root=data_root, overrides=overrides, out=out, watcher=meter)
+    site = next(iter(result.summary.sites.values()))
+    return {
+        "training_and_evaluation_s": meter.working,
+        "resident_bytes": meter.resident,
+        "peak_bytes": meters.resident_bytes("VmHWM"),
+        "bytes_per_site_and_round": (site.bytes_down + site.bytes_up) // result.summary.rounds,
+    }
+
+
+def _apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(function, *arguments).result()
+
+
+def run(recipe: str, data_root: Path, overrides: list[str]) -> dict[str, Any]:
+    """The seconds include starting Python and importing the libraries."""
+    with tempfile.TemporaryDirectory() as scratch:
+        began = time.perf_counter()
+        figures = _apart(_run, recipe, data_root, ["compute.device=cpu", *overrides], Path(scratch, "run"))
+        return figures | {"seconds": time.perf_counter() - began}
+
+
+def _write_large_model(folder: str) -> None:
+    small = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    config = transformers.AutoConfig.from_pretrained(small, **LARGE)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.to_empty(device="cpu").tie_weights()
+    for parameter in model.requires_grad_(False).parameters():
+        parameter.normal_(std=0.02) if parameter.ndim > 1 else parameter.fill_(1.0)
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(small).save_pretrained(folder)
+
+
+def large(data_root: Path) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as model:
+        _apart(_write_large_model, model)
+        sites = ["sites.irf=", "sites.multiwd=", "sites.dreaddit.test=", "sites.dreaddit.max_train_units=3"]
+        steps = ["rounds=1", "training.local_steps=1", "training.batch_size=3"]
+        figures = run("imhi.toml", data_root, [f"model={model}", "lora.layers=", *sites, *steps])
+    print(f"1.7B weights, one private round: {figures['peak_bytes'] / 1e9:.1f} GB at most, {figures['seconds']:.0f} s")
+    print(f"  {figures['bytes_per_site_and_round'] / 1e6:.0f} MB a site and round, there and back")
+    return figures
+
+
+def sites(data_root: Path) -> dict[str, Any]:
+    figures = {}
+    for count in (10, 100):
+        split = ["split.method=even", "split.column=", "split.groups=", f"split.sites={count}", "rounds=2"]
+        figures[str(count)] = each = run("dreaddit-sites.toml", data_root, split)
+        print(f"{count} sites on the same data: {each['seconds']:.0f} s, {each['peak_bytes'] / 1e9:.2f} GB at most")
+    return figures
+
+
+def rounds(data_root: Path) -> dict[str, Any]:
+    figures = run("dreaddit-sites.toml", data_root, ["rounds=20", "training.local_steps=2"])
+    resident = figures["resident_bytes"]
+    print(
+        "Resident GB after rounds 2, 5, 10, 15 and 20:", *(f"{resident[n - 1] / 1e9:.2f}" for n in (2, 5, 10, 15, 20))
+    )
+    rest = 1 - figures["training_and_evaluation_s"] / figures["seconds"]
+    print(f"  {figures['seconds']:.0f} s, of which {rest:.1%} is neither training nor evaluation")
+    return figures
+
+
+def start(data_root: Path) -> dict[str, Any]:
+    command = [Path(sys.executable).with_name("silotune"), "--help"]
+    times = [meters.seconds(lambda: subprocess.check_output(command), torch.device("cpu")) for _ in range(7)]
+    print(f"silotune --help: {statistics.median(times):.2f} s")
+    return {"help_s": statistics.median(times)}
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (start, rounds, sites, large)}
+    parser = meters.parser(__doc__)
+    parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
+    arguments = parser.parse_args()
+    figures: dict[str, Any] = {"machine": meters.machine(torch.device("cpu"))}
+    print(figures["machine"])
+    for name in arguments.parts:
+        figures[name] = parts[name](arguments.data_root)
+        meters.save(arguments.json, figures)
+
+
+if __name__ == "__main__":
+    main()
