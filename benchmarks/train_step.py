@@ -41,44 +41,54 @@ class Setting:
     dtype: torch.dtype
     steps: int
 
+    @property
+    def tokens(self) -> int:
+        return sum(len(example.ids) for example in self.examples)
 
-def _load(setting: Setting, options: Options | None) -> None:
+
+@dataclass(frozen=True)
+class Ours:
+    isolated: bool
+    """One row a pass, as at a site that does not trust the server's weights."""
+
+
+def _load(setting: Setting, options: Options | Ours) -> None:
     """In a contender's process. The warm-up is short on a CPU, where no kernel has to be chosen for a shape."""
     global _step
     warnings.simplefilter("ignore")
     recipe = setting.workload.recipe
-    if options:
+    if isinstance(options, Options):
         _step = Peer(recipe, options, setting.device, setting.dtype).train
     else:
         precision = "bf16" if setting.dtype == torch.bfloat16 else "fp32"
         compute = Compute.model_validate({"device": setting.device.type, "precision": precision})
-        learner = Learner(Backbone(Architecture.of(recipe), compute), recipe)
+        learner = Learner(Backbone(Architecture.of(recipe), compute), recipe, isolated=options.isolated)
         weights = initial_weights(learner.architecture, 0)
 
         def _step(examples: Sequence[Example], steps: int) -> object:
             plan = Plan(len(examples), 1.0, 1.0, 1.0, 1, steps)
             return train(learner, weights, group_units(examples), plan, 1, recipe.labels)
 
-    _step(*((setting.examples, 2) if setting.device.type == "cuda" else (setting.examples[:1], 1)))
+    whole = setting.device.type == "cuda" and options != Ours(isolated=True)
+    _step(setting.examples if whole else setting.examples[:1], 2 if whole else 1)
 
 
 def _measure(setting: Setting) -> tuple[float, int]:
     took = meters.seconds(lambda: _step(setting.examples, setting.steps), setting.device)
-    return setting.steps * sum(len(example.ids) for example in setting.examples) / took, meters.peak_bytes(
-        setting.device
-    )
+    return setting.steps * setting.tokens / took, meters.peak_bytes(setting.device)
 
 
 def _process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"))
 
 
-def _candidates(setting: Setting) -> dict[str, list[Options | None]]:
+def _candidates(setting: Setting) -> dict[str, list[Options | Ours]]:
     sizes = setting.workload.micro_batches[setting.device.type]
     adapters = (True,) if setting.dtype == torch.float32 else (True, False)
     modes = ("hooks", "ghost")
     return {
-        "silotune": [None],
+        "silotune": [Ours(isolated=False)],
+        "silotune_isolated": [Ours(isolated=True)],
         "peft": [Options()],
         "peft_tuned": [Options(None, size, fp32) for size, fp32 in product(sizes, adapters)],
         "opacus": [Options(mode) for mode in modes],
@@ -86,10 +96,10 @@ def _candidates(setting: Setting) -> dict[str, list[Options | None]]:
     }
 
 
-def _fastest(setting: Setting, candidates: list[Options | None]) -> Options | None:
+def _fastest(setting: Setting, candidates: list[Options | Ours]) -> Options | Ours:
     if len(candidates) == 1:
         return candidates[0]
-    speeds: dict[Options | None, float] = {}
+    speeds: dict[Options | Ours, float] = {}
     with _process() as process:
         for options in candidates:
             try:
@@ -106,11 +116,11 @@ def _operations(setting: Setting) -> int:
     """Four for each frozen weight that a real token passes through in Silotune, which is fewer than in its peers:
     only answer tokens reach the output layer, and a classifier's last layer computes one position a row."""
     architecture, examples = Architecture.of(setting.workload.recipe), setting.examples
-    tokens, total = sum(len(example.ids) for example in examples), 0
+    total = 0
     for name, depth in architecture.linears.items():
         outputs, inputs = architecture.features(name)
         pooled = architecture.head and depth == architecture.depth - 1 and not name.endswith(("key", "value"))
-        total += outputs * inputs * (len(examples) if pooled else tokens)
+        total += outputs * inputs * (len(examples) if pooled else setting.tokens)
     config = architecture.config
     return 4 * (total + config.vocab_size * config.hidden_size * sum(len(example.targets) for example in examples))
 
@@ -135,24 +145,24 @@ def compare(setting: Setting, repeats: int) -> dict[str, Any]:
             "tokens_per_s": statistics.median(speed for speed, _ in taken),
             "peak_bytes": statistics.median_low(peak for _, peak in taken),
             "samples": [speed for speed, _ in taken],
-            "options": asdict(options) if (options := chosen[name]) else {},
+            "options": asdict(chosen[name]),
         }
         for name, taken in samples.items()
     }
-    ours, tokens = result["silotune"], sum(len(example.ids) for example in setting.examples)
+    ours = result["silotune"]
     ours["product_rate"] = statistics.median(rates)
-    ours["share_of_product_rate"] = ours["tokens_per_s"] / tokens * _operations(setting) / ours["product_rate"]
+    ours["share_of_product_rate"] = ours["tokens_per_s"] / setting.tokens * _operations(setting) / ours["product_rate"]
     return result
 
 
 def show(name: str, result: dict[str, Any]) -> None:
     ours = result["silotune"]
-    print(f"\n{name:14}{'tokens/s':>10}{'peak GB':>9}{'our speed':>11}{'our memory':>12}  options")
+    print(f"\n{name:18}{'tokens/s':>10}{'peak GB':>9}{'our speed':>11}{'our memory':>12}  options")
     for contender, figures in result.items():
         speed, peak = figures["tokens_per_s"], figures["peak_bytes"]
         options = ", ".join(f"{key}={value}" for key, value in figures["options"].items() if value is not None)
         print(
-            f"{contender:14}{speed:10,.0f}{peak / 1e9:9.2f}{ours['tokens_per_s'] / speed:10.2f}x"
+            f"{contender:18}{speed:10,.0f}{peak / 1e9:9.2f}{ours['tokens_per_s'] / speed:10.2f}x"
             f"{ours['peak_bytes'] / peak:11.2f}x  {options}"
         )
     print(

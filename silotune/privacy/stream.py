@@ -54,7 +54,7 @@ class SecureStream:
         cipher = Cipher(self._key, modes.CTR(draw.to_bytes(8, "big") + bytes(8))).encryptor()
         # The cipher wants room for one more block than it writes.
         words = torch.empty(count + 2, dtype=torch.int64, pin_memory=pinned)
-        target = memoryview(words.numpy()).cast("B")
+        target = words.numpy().data.cast("B")
         for start in range(0, 8 * count, len(_ZEROS)):
             cipher.update_into(_ZEROS[: 8 * count - start], target[start:])
         return words[:count]

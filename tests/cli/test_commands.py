@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -145,7 +146,10 @@ def test_names_stay_text_in_tables_and_spreadsheets(command, job, tmp_path):
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
 def test_a_stopped_process_resumes(command, job, tmp_path, how):
     arguments = ["run", job, "--out", tmp_path / "run", "--set", "rounds=40"]
-    with subprocess.Popen([SILOTUNE, *arguments], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    # A shell's background job inherits an ignored SIGINT, which a terminal's command does not.
+    listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([SILOTUNE, *arguments], preexec_fn=listen, **pipes) as process:
         next(line for line in process.stdout if line.startswith("Round 2 "))
         process.send_signal(how)
         _, err = process.communicate(timeout=60)

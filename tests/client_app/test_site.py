@@ -19,6 +19,7 @@ from silotune.runtime.grid import identity
 from silotune.schema.messages import Reply, Request
 from silotune.strategies import wire
 from silotune.training.architecture import Architecture
+from silotune.training.classifier import Classifier
 from silotune.training.weights import initial_weights
 from tests import jobs
 
@@ -68,6 +69,8 @@ def operator(tmp_path, model_of):
         ({"training": {"max_length": 5000}}, "max_length"),
         ({"model": "somebody/else"}, "models"),
         ({"dataset": "other"}, "dataset"),
+        ({"task": "multi-label", "labels": ["urgent", "fever"]}, "task"),
+        ({"task": "generation", "labels": None}, "task"),
         ({"sites": {"north": None, "south": {"epsilon": 1.0}}}, "site"),
         ({"sites": {"north": {"epsilon": 0.001}}}, "epsilon"),
     ],
@@ -231,3 +234,17 @@ def test_weight_noise_has_the_deviation_of_its_dial(tmp_path, model_of):
     for kind, scale in (("lora_A", 3.0), ("lora_B", 1.0)):
         values = np.concatenate([value.ravel() for name, value in operator.tensors.items() if kind in name])
         assert values.std() == pytest.approx(0.01 * scale / 2.0, rel=0.12)
+
+
+@pytest.mark.parametrize("number", [0, 3])
+def test_a_round_outside_the_job_is_refused(operator, number):
+    assert (operator.send("train", round=number).rule, operator.charged()) == ("round", 0)
+
+
+@pytest.mark.parametrize(("policy", "most"), [({}, 1), ({"arithmetic": "batched"}, None)])
+def test_by_default_every_row_has_a_pass_of_its_own(tmp_path, model_of, monkeypatch, policy, most):
+    rows, backward = [], Classifier.backward
+    monkeypatch.setattr(Classifier, "backward", lambda *given: rows.append(len(given[2])) or backward(*given))
+    Operator(tmp_path, model_of("bert"), policy=policy).send("train", job={"training": {"batch_size": 50}})
+    assert sum(rows) == 2 * 60
+    assert max(rows) == most if most else max(rows) > 1

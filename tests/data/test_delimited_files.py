@@ -142,3 +142,9 @@ def test_reads_what_the_csv_module_writes(read, texts, delimiter, quote_all):
 def test_no_text_raises(read, text, header):
     table = read(header + text)
     assert all(tuple(row) == table.columns for row in table.rows)
+
+
+@pytest.mark.parametrize("note", ["x;id;note;outcome;a;b;c", "x\tid\tnote\toutcome\ty", "x|id|note|outcome|y"])
+def test_a_note_that_looks_like_a_header_does_not_change_how_other_rows_are_read(read, note):
+    table = read(f"{CLEAN}8,{note},no\n", text="{note}", label="outcome", unit="id")
+    assert cells(table) == [*(list(row.values()) for row in ROWS), ["8", note, "no"]]

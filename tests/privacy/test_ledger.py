@@ -15,13 +15,13 @@ from silotune.schema.spec import JobSpec
 RUN, OTHER = "a" * 32, "b" * 32
 
 
-def site(epsilon=3.0, delta=1e-5, **dataset):
-    export = {"train": "x.csv", "population": "ward", "size": 100, "unit": "id"} | dataset
+def site(epsilon=3.0, delta=1e-5, unit="patient"):
+    export = {"train": "x.csv", "population": "ward", "size": 100, "unit": None if unit == "row" else "id"}
     return Site.model_validate(
         {
             "name": "north",
             "policy": {"models": ["m"]},
-            "populations": {"ward": {"epsilon": epsilon, "delta": delta}},
+            "populations": {"ward": {"epsilon": epsilon, "delta": delta, "unit": unit}},
             "datasets": {"default": export, "renamed": export | {"train": "y.csv"}},
         }
     )
@@ -64,7 +64,7 @@ def test_jobs_on_a_renamed_export_draw_on_the_same_lifetime(ledger):
     assert ledger.events("ward")[-1].noise_multiplier > ledger.events("ward")[0].noise_multiplier
     with pytest.raises(RefusalError, match="lifetime budget is used"):
         spend("c" * 32, "renamed")
-    assert ledger.lifetime("ward", "group of rows", 3.0, 1e-5).used(ledger.events("ward")) <= 1
+    assert ledger.lifetime("ward", "patient", 3.0, 1e-5).used(ledger.events("ward")) <= 1
 
 
 def test_interleaved_jobs_cannot_pass_the_lifetime_together(ledger):
@@ -88,7 +88,7 @@ def test_a_run_cannot_change_its_budget_halfway(ledger):
         Budget(ledger, site(), spec(2.0), RUN)
 
 
-@pytest.mark.parametrize("change", [{"epsilon": 9.0}, {"delta": 1e-3}, {"unit": None}])
+@pytest.mark.parametrize("change", [{"epsilon": 9.0}, {"delta": 1e-3}, {"unit": "row"}, {"unit": "admission"}])
 def test_a_population_keeps_its_budget_and_kind_of_unit(ledger, change):
     Budget(ledger, site(), spec(), RUN).charge(1, 1.0)
     with pytest.raises(RefusalError, match="cannot change"):
@@ -127,3 +127,10 @@ def test_a_lost_or_damaged_ledger_stops_the_site_and_is_not_replaced(ledger, dam
 def test_creating_never_replaces_a_ledger(ledger):
     with pytest.raises(FileExistsError):
         Ledger.create(ledger.path)
+
+
+def test_a_job_with_spare_budget_still_stops_at_its_planned_steps(ledger):
+    # A low floor raises the planned noise, so the job's filter would admit more steps than the policy was shown.
+    budget = Budget(ledger, site(), spec(noise_floor=0.1), RUN)
+    assert sum(steps(budget.charge(1, 1.0)) for _ in range(9)) == 20
+    assert budget.account().budget_used < 0.8

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from silotune.privacy.clipping import clipped_sum
-from silotune.privacy.plan import Plan
+from silotune.privacy.plan import GRID, Plan
 from silotune.privacy.stream import SecureStream
 
 
@@ -70,3 +70,13 @@ def test_each_unit_is_capped_at_a_fresh_choice_of_its_rows():
 
 def test_no_units_give_an_empty_sample():
     assert plan().sample([]) == []
+
+
+def test_the_last_bits_of_a_release_do_not_show_whether_the_sum_was_zero(device):
+    def release(total):
+        return plan().release(torch.full((50_000,), total, dtype=torch.float64, device=device))
+
+    points = release(0.0).double() * GRID / plan().noise_deviation
+    assert (points - points.round()).abs().max() < 1e-3
+    assert torch.equal(release(0.0), release(1e-13))
+    assert not torch.equal(release(0.0), release(1e-3))

@@ -27,7 +27,7 @@ unit = ""
 SITE = """\
 name = "north"
 policy = { models = ["m"] }
-populations.ward.epsilon = 3
+populations.ward = { epsilon = 3, unit = "row" }
 datasets.default = { train = "x.csv", population = "ward", size = 100 }
 """
 SENSELESS = ["nan", "inf", "-inf", "-1", "0", "true", '"2"']
@@ -125,3 +125,20 @@ def test_overrides_from_a_run_config():
 @pytest.mark.parametrize("recipe", sorted(Path(__file__).parents[2].glob("recipes/*.toml")), ids=lambda path: path.name)
 def test_the_recipes_are_valid_private_jobs(recipe):
     assert load_job(recipe).privacy.mechanism == "dp-sgd"
+
+
+@pytest.mark.parametrize(
+    ("override", "fix"),
+    [("populations.ward.unit=patient", "column that names the patient"), ("datasets.default.unit=id", "Remove")],
+)
+def test_a_data_set_protects_the_unit_of_its_population(tmp_path, override, fix):
+    (tmp_path / "site.toml").write_text(SITE)
+    assert load_toml(tmp_path / "site.toml", Site).datasets["default"].unit_name == "row"
+    with pytest.raises(InputError, match=fix):
+        load_toml(tmp_path / "site.toml", Site, [override])
+
+
+@pytest.mark.parametrize("weight", ["0", "1e-40", "1e40"])
+def test_a_class_weight_cannot_overflow_a_gradient(path, weight):
+    with pytest.raises(InputError, match="class_weights"):
+        load_job(path, overrides=[f"training.class_weights={{1={weight}}}"])

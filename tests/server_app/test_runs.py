@@ -245,3 +245,28 @@ def test_memory_is_flat_from_round_2_to_round_20(tmp_path, model_of):
     job = jobs.write_job(tmp_path, model_of("bert"), rounds=20, lora={"rank": 512}, training={"local_steps": 1})
     silotune.run(job, out=tmp_path / "run", watcher=Meter())
     assert min(sizes[-5:]) - max(sizes[1:6]) < 25e6
+
+
+def test_an_adapter_carries_no_map_of_identifiers(tmp_path, model_of):
+    maps = {"patient": {"north-1": "ZEBRA-1"}, "note": {"n/a": "none"}}
+    result = silotune.run(jobs.write_job(tmp_path, model_of("bert"), rounds=1, data={"map": maps}), out=tmp_path / "r")
+    assert json.loads((result.adapter / "silotune.json").read_text())["columns"]["map"] == {"note": {"n/a": "none"}}
+    assert not [path for path in result.adapter.iterdir() if b"ZEBRA" in path.read_bytes()]
+
+
+@pytest.mark.parametrize(
+    ("task", "row"),
+    [
+        ("classification", {"text": "mild", "label": "routine"}),
+        ("multi-label", {"text": "mild", "routine": 1, "urgent": 0}),
+        ("generation", {"text": "mild cough"}),
+        ("generation", {"prompt": "mild", "response": "rest"}),
+        ("generation", {"messages": [{"role": "user", "content": "mild"}, {"role": "assistant", "content": "rest"}]}),
+    ],
+)
+def test_a_simulated_site_needs_no_mapping_for_the_usual_column_names(tmp_path, model_of, task, row):
+    labels = {"labels": None} if task == "generation" else {}
+    site = {"north": {"train": "rows.jsonl"}}
+    job = jobs.write_job(tmp_path, model_of("qwen2"), sites=(), site=site, task=task, data=None, rounds=1, **labels)
+    (tmp_path / "rows.jsonl").write_text(f"{json.dumps(row)}\n" * 10)
+    assert silotune.run(job, out=tmp_path / "run").summary.sites["north"].steps == 2

@@ -82,15 +82,38 @@ def test_an_empty_batch_gets_noise_of_the_planned_deviation_in_every_tensor(mode
         assert values.std().item() == pytest.approx(expected, rel=3 / len(values) ** 0.5)
 
 
-def test_a_unit_whose_gradient_is_not_finite_counts_as_zero(model_of, device):
-    learner = rig.learner(model_of("llama"), compute={"device": device})
+@pytest.mark.parametrize("family", ["bert", "llama"])
+def test_isolated_arithmetic_keeps_the_sensitivity_under_weights_that_magnify_rounding(model_of, device, family):
+    learner = rig.learner(model_of(family), compute={"device": device, "precision": "bf16"})
+    learner.isolated = True
+    crafted, units = 1000 * rig.flat(learner), rig.units(learner, sizes=[1, 2] * 12)
+    whole = batch_total(learner, crafted, units, plan())
+    alone = [batch_total(learner, crafted, [unit], plan()) for unit in units]
+    assert whole.norm() > CLIP
+    assert (whole - sum(alone)).norm() < 1e-12 * CLIP
+    assert max(each.norm() for each in alone) <= CLIP
+
+
+def test_under_isolated_arithmetic_a_unit_that_raises_counts_as_zero(model_of, caplog):
+    learner = rig.learner(model_of("bert"))
+    learner.isolated = True
+    units, (broken,) = rig.units(learner), rig.units(learner, sizes=[3], seed=1)
+    broken[1] = type(broken[1])(broken[1].record, (10**6, *broken[1].ids))
+    without, with_ = (batch_total(learner, rig.flat(learner), some, plan()) for some in (units, [broken, *units]))
+    assert torch.equal(with_, without)
+    assert "counts as zero" in caplog.text
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_unit_whose_gradient_is_not_finite_counts_as_zero(model_of, device, precision):
+    learner = rig.learner(model_of("llama"), compute={"device": device, "precision": precision})
     units, (broken,) = rig.units(learner), rig.units(learner, sizes=[12], seed=1)
     used = {token for unit in [*units, broken] for example in unit for token in example.ids}
     poison = next(token for token in range(10, 300) if token not in used)
     learner.backbone.model.get_input_embeddings().weight[poison] = float("nan")
     broken[5] = type(broken[5])(broken[5].record, (poison, *broken[5].ids))
     without, with_ = (batch_total(learner, rig.flat(learner), some, plan()) for some in (units, [broken, *units]))
-    assert (with_ - without).norm() < 1e-3 * CLIP
+    assert (with_ - without).norm() < (1e-3 if precision == "fp32" else 0.1) * CLIP
 
 
 def test_the_adapters_share_of_the_norm_does_not_grow_with_the_head(model_of):
@@ -102,7 +125,7 @@ def test_the_adapters_share_of_the_norm_does_not_grow_with_the_head(model_of):
     rig.assert_close(plain, rig.gradients(private, units), expected, 1e-3)
     before = private.objective.adapter_factor(flat)
     flat[head] *= 30
-    assert private.objective.adapter_factor(flat) == pytest.approx(before / 30, rel=1e-4)
+    assert private.objective.adapter_factor(flat).item() == pytest.approx(before.item() / 30, rel=1e-4)
 
 
 def test_class_weights_survive_clipping(model_of):
