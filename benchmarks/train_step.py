@@ -10,7 +10,8 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, dataclass
+from contextlib import ExitStack
+from dataclasses import asdict, dataclass, replace
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -29,6 +30,8 @@ from silotune.training.backbone import Backbone
 from silotune.training.learner import Learner, group_units
 from silotune.training.trainer import train
 from silotune.training.weights import initial_weights
+
+_CLIPPING = ("hooks", "ghost")
 
 _step: Callable[[Sequence[Example], int], object]
 
@@ -82,34 +85,36 @@ def _process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"))
 
 
-def _candidates(setting: Setting) -> dict[str, list[Options | Ours]]:
+def _choose(setting: Setting) -> dict[str, Options | Ours]:
+    """Each peer's fastest options. The way of clipping is settled first, and then the rest."""
+    # Half a batch is enough to rank them on a CPU, where a step is long and the largest micro-batch is smaller.
+    if setting.device.type == "cpu":
+        setting = replace(setting, examples=setting.examples[: len(setting.examples) // 2])
     sizes = setting.workload.micro_batches[setting.device.type]
-    adapters = (True,) if setting.dtype == torch.float32 else (True, False)
-    modes = ("hooks", "ghost")
-    return {
-        "silotune": [Ours(isolated=False)],
-        "silotune_isolated": [Ours(isolated=True)],
-        "peft": [Options()],
-        "peft_tuned": [Options(None, size, fp32) for size, fp32 in product(sizes, adapters)],
-        "opacus": [Options(mode) for mode in modes],
-        "opacus_tuned": [Options(*choice) for choice in product(modes, sizes, adapters)],
-    }
+    tuned = list(product(sizes, (True,) if setting.dtype == torch.float32 else (True, False)))
+    speeds: dict[Options, float] = {}
 
-
-def _fastest(setting: Setting, candidates: list[Options | Ours]) -> Options | Ours:
-    if len(candidates) == 1:
-        return candidates[0]
-    speeds: dict[Options | Ours, float] = {}
-    with _process() as process:
-        for options in candidates:
+    def speed(options: Options) -> float:
+        if options not in speeds:
             try:
                 process.submit(_load, setting, options).result()
                 speeds[options] = process.submit(_measure, setting).result()[0]
-            except RuntimeError as error:
-                print(f"  {options} does not run: {str(error)[:100]}", file=sys.stderr)
-            else:
                 print(f"  {options}: {speeds[options]:,.0f} tokens/s", file=sys.stderr)
-    return max(speeds, key=speeds.__getitem__)
+            except RuntimeError as error:
+                speeds[options] = 0.0
+                print(f"  {options} does not run: {str(error)[:100]}", file=sys.stderr)
+        return speeds[options]
+
+    with _process() as process:
+        clipping = max((Options(mode, sizes[1]) for mode in _CLIPPING), key=speed).clipping
+        return {
+            "silotune": Ours(isolated=False),
+            "silotune_isolated": Ours(isolated=True),
+            "peft": Options(),
+            "peft_tuned": max((Options(None, *choice) for choice in tuned), key=speed),
+            "opacus": max((Options(mode) for mode in _CLIPPING), key=speed),
+            "opacus_tuned": max((Options(clipping, *choice) for choice in tuned), key=speed),
+        }
 
 
 def _operations(setting: Setting) -> int:
@@ -126,20 +131,22 @@ def _operations(setting: Setting) -> int:
 
 
 def compare(setting: Setting, repeats: int) -> dict[str, Any]:
-    chosen = {name: _fastest(setting, candidates) for name, candidates in _candidates(setting).items()}
-    processes = {name: _process() for name in (*chosen, "products")}
+    chosen = _choose(setting)
     samples: dict[str, list[tuple[float, int]]] = {name: [] for name in chosen}
     rates = []
-    try:
-        for name, options in chosen.items():
-            processes[name].submit(_load, setting, options).result()
-        for _ in range(repeats):
-            rates.append(processes["products"].submit(meters.product_rate, setting.device, setting.dtype).result())
-            for name in chosen:
-                samples[name].append(processes[name].submit(_measure, setting).result())
-    finally:
-        for process in processes.values():
-            process.shutdown()
+    # The two tutorial loops do not fit in memory together. So there are two heats, and Silotune is in both.
+    for heat in (("silotune", "silotune_isolated", "peft", "peft_tuned"), ("silotune", "opacus", "opacus_tuned")):
+        with ExitStack() as stack:
+            meter, processes = stack.enter_context(_process()), {name: stack.enter_context(_process()) for name in heat}
+            for name, process in processes.items():
+                process.submit(_load, setting, chosen[name]).result()
+            for _ in range(repeats):
+                rates.append(meter.submit(meters.product_rate, setting.device, setting.dtype).result())
+                for name, process in processes.items():
+                    # On a GPU, one row a pass is so much slower that a part of the batch must do.
+                    brief = setting.device.type == "cuda" and name == "silotune_isolated"
+                    turn = replace(setting, examples=setting.examples[:16], steps=1) if brief else setting
+                    samples[name].append(process.submit(_measure, turn).result())
     result: dict[str, Any] = {
         name: {
             "tokens_per_s": statistics.median(speed for speed, _ in taken),
@@ -179,7 +186,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--models", type=Path, help="A folder that holds the models, by the last part of their ids.")
     arguments = parser.parse_args()
-    multiprocessing.set_forkserver_preload(["__main__"])
+    multiprocessing.set_forkserver_preload(["opacus", "peft", "silotune.training.trainer"])
     compute = Compute(device=arguments.device, precision=arguments.precision)
     device = hardware.choose_device(compute)
     dtype = hardware.choose_dtype(compute, device)

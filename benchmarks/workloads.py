@@ -48,7 +48,7 @@ WORKLOADS = {
         "imhi/dreaddit/train.csv",
         Columns(prompt="{query}", response="{gpt-3.5-turbo}"),
         (),
-        {"cpu": 12, "cuda": 64},
+        {"cpu": 8, "cuda": 64},
         {"cpu": (1, 2, 4), "cuda": (16, 32, 64)},
     ),
     "sst2": Workload(
@@ -56,7 +56,7 @@ WORKLOADS = {
         "sst2/train.tsv",
         Columns(text="{sentence}", label="label"),
         ("0", "1"),
-        {"cpu": 128, "cuda": 1024},
+        {"cpu": 96, "cuda": 1024},
         {"cpu": (8, 16, 32), "cuda": (256, 512, 1024)},
     ),
     "dreaddit": Workload(
@@ -64,7 +64,7 @@ WORKLOADS = {
         "dreaddit/dreaddit-train.csv",
         Columns(text="{text}", label="label"),
         ("0", "1"),
-        {"cpu": 24, "cuda": 256},
+        {"cpu": 16, "cuda": 256},
         {"cpu": (2, 4, 8), "cuda": (64, 128, 256)},
     ),
 }

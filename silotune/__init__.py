@@ -15,6 +15,8 @@ os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
 os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
 
 if TYPE_CHECKING:
+    from silotune.api.comparing import CompareResult, compare
+    from silotune.api.evaluating import evaluate
     from silotune.api.exporting import export
     from silotune.api.planning import JobPlan, plan
     from silotune.api.predicting import Prediction, predict
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
     from silotune.server_app.jobs import load_job
 
 __all__ = [
+    "CompareResult",
     "InputError",
     "JobPlan",
     "Prediction",
@@ -31,7 +34,9 @@ __all__ = [
     "RunResult",
     "SilotuneError",
     "Watcher",
+    "compare",
     "demo",
+    "evaluate",
     "export",
     "load_job",
     "plan",
@@ -40,6 +45,8 @@ __all__ = [
 ]
 
 _HOMES = {
+    "api.comparing": ("CompareResult", "compare"),
+    "api.evaluating": ("evaluate",),
     "api.exporting": ("export",),
     "api.planning": ("JobPlan", "plan"),
     "api.predicting": ("Prediction", "predict"),

@@ -65,6 +65,17 @@ def write_job(folder, model, /, sites=SITES[:2], patients=40, **changes):
     return write_toml(folder / "job.toml", base, changes)
 
 
+def write_generation_job(folder, model, /, **changes):
+    """Each answer is the note's triage."""
+    base = {
+        "task": "generation",
+        "evaluation": {"max_new_tokens": 3, "answers": 20, "answer_labels": list(SIGNS)},
+        "rounds": 2,
+    }
+    data = {"text": None, "label": None, "prompt": "{note}", "response": "{triage}"}
+    return write_job(folder, model, labels=None, data=data, **merged(base, changes))
+
+
 def write_hospital(folder, name, model, extra_rows=(), **changes):
     """A site as a hospital would set it up, with the strict default policy."""
     folder.mkdir(parents=True, exist_ok=True)

@@ -26,6 +26,8 @@ class SitePlan(Strict):
     delta: float | None
     sample_rate: float | None
     noise_multiplier: float | None
+    score_noise: float | None
+    """The noise multiplier of each evaluation, at a site that adds noise to its scores."""
     order: int | None
     lifetime_share: float | None
     bytes_per_round: int
@@ -75,6 +77,6 @@ def _site_plan(setup: Setup, name: str, weights: int) -> SitePlan:
         bytes_per_round=weights * (4 + np.dtype(job.server.wire_dtype).itemsize),
         **{
             key: getattr(account, key, None)
-            for key in ("epsilon", "delta", "sample_rate", "noise_multiplier", "order", "lifetime_share")
+            for key in ("epsilon", "delta", "sample_rate", "noise_multiplier", "score_noise", "order", "lifetime_share")
         },
     )

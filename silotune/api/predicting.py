@@ -19,7 +19,7 @@ from silotune.schema.settings import Compute
 from silotune.training.adapter import find_adapter, load_info, load_weights
 from silotune.training.architecture import Architecture
 from silotune.training.backbone import load_backbone
-from silotune.training.inference import class_logits, generate
+from silotune.training.inference import class_logits, generate, prompts_for
 from silotune.training.learner import Learner
 
 
@@ -67,8 +67,7 @@ def predict(
     learner = Learner(load_backbone(architecture, compute), recipe)
 
     if recipe.task == "generation":
-        room = architecture.longest_input - encoder.max_length
-        prompts = encoder.prompts(records, reserve=max(0, max_new_tokens - room))
+        prompts = prompts_for(learner, encoder, records, max_new_tokens)
         answers = generate(learner, weights, prompts, encoder.stop_ids, max_new_tokens)
         return [
             Prediction(r.row + 1, text=text, stopped=ended) for r, (text, ended) in zip(records, answers, strict=True)

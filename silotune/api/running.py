@@ -15,6 +15,7 @@ from silotune.server_app.folder import RunFolder
 class RunResult:
     folder: Path
     adapter: Path
+    report: Path
     summary: Summary
 
 
@@ -56,4 +57,4 @@ def _run(
     folder = RunFolder.choose(out, job.stem if job else "demo", resume)
     with watching(watcher):
         run_embedded(job, data_root, overrides, folder.path, resume)
-    return RunResult(folder.path, folder.adapter, load_json(folder.summary, Summary))
+    return RunResult(folder.path, folder.adapter, folder.report, load_json(folder.summary, Summary))

@@ -7,10 +7,15 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from silotune.schema.messages import Scores
-from silotune.server_app.lines import notes, shared_lines
+from silotune.eval import tables
+from silotune.eval.tables import number
+from silotune.privacy.statement import shared_lines
+from silotune.schema.metrics import ANSWER_METRICS, Scores
+from silotune.schema.run import Evaluation
+from silotune.server_app.lines import notes
 
 if TYPE_CHECKING:
+    from silotune.api.comparing import CompareResult
     from silotune.api.planning import JobPlan
     from silotune.api.running import RunResult
 
@@ -22,8 +27,8 @@ def show_plan(plan: "JobPlan") -> None:
             f"{site.size:,}{'' if site.size_declared else '*'}",
             f"{site.batch_size:,}",
             f"{site.steps:,}",
-            _number(site.noise_multiplier, ".2f"),
-            _number(site.lifetime_share, ".0%"),
+            number(site.noise_multiplier, ".2f"),
+            number(site.lifetime_share, ".0%"),
             decimal(site.bytes_per_round),
             site.guarantee,
         ]
@@ -35,6 +40,11 @@ def show_plan(plan: "JobPlan") -> None:
         print("Noise is in clipping norms. Lifetime is the share of the site's lifetime budget that this job takes.")
     if not all(site.size_declared for site in plan.sites.values()):
         print("* The true count, which is then treated as public. Set `size` to declare a round figure.")
+    for name, site in plan.sites.items():
+        if site.score_noise:
+            print(
+                f"{name} adds noise to its scores, with the multiplier {site.score_noise:.1f}, within the same budget."
+            )
     for line in shared_lines(plan.shared_records) + plan.warnings:
         print(line)
 
@@ -43,25 +53,59 @@ def show_result(result: "RunResult") -> None:
     summary, generates = result.summary, result.summary.task == "generation"
     rows = []
     for name, site in summary.sites.items():
-        scores = site.metrics or Scores()
+        own = site.metrics or Scores()
         if generates:
-            figures = [scores.loss, (site.initial_metrics or Scores()).loss]
+            figures = [own.loss, (site.initial_metrics or Scores()).loss]
         else:
-            figures = [scores.macro_f1, scores.majority_macro_f1, scores.accuracy, scores.majority_accuracy]
-        rows.append([name, *map(_number, figures), site.privacy.statement])
-        for label, each in (scores.labels or {}).items():
-            rows.append([f"  {label}", _number(each.macro_f1), "", _number(each.accuracy), "", ""])
+            figures = [own.macro_f1, own.majority_macro_f1, own.accuracy, own.majority_accuracy]
+        rows.append([name, *map(number, figures), site.privacy.statement])
+        for label, each in (own.labels or {}).items():
+            rows.append([f"  {label}", number(each.macro_f1), "", number(each.accuracy), "", ""])
     titles = ["Loss", "before"] if generates else ["Macro-F1", "majority", "Accuracy", "majority"]
     _table(["Site", *titles, "Guarantee"], rows)
+    scores = {name: site.metrics for name, site in summary.sites.items() if site.metrics}
+    if any(each.noise or each.measured().keys() & set(ANSWER_METRICS) for each in scores.values()) or not scores:
+        public = {"(validation)": summary.validation} if summary.validation else {}
+        _titled(tables.score_table("All scores", scores | public, summary.scorers))
     for line in notes(summary):
         print(line)
+    print(f"Report: {result.report}")
     print(f"Adapter: {result.adapter}")
+
+
+def show_evaluation(evaluation: Evaluation) -> None:
+    sites = evaluation.sites
+    rows, answers = (sum(getattr(site, key) for site in sites.values()) for key in ("rows", "answers"))
+    heading = f"Scores on {rows:,} rows" + (f" and {answers:,} generated answers" if answers else "")
+    _titled(tables.score_table(heading, {name: site.metrics for name, site in sites.items()}, evaluation.scorers))
+    for table in tables.fairness_tables(evaluation.fairness, evaluation.group_fairness, len(sites)):
+        _titled(table)
+    if answers and not evaluation.scorers:
+        print("More metrics: --metric bertscore --metric toxicity --metric label_accuracy")
+    print("These scores are exact. No guarantee covers anyone in the files that were scored.")
+
+
+def show_comparison(result: "CompareResult") -> None:
+    print()
+    for table in tables.comparison_tables(result.comparison):
+        _titled(table)
+    for line in result.comparison.notes:
+        print(line)
+    print(f"Report: {result.report}, beside comparison.json and comparison.csv")
+
+
+def _titled(table: tables.Table) -> None:
+    if table.rows:
+        print(table.title)
+        _table(table.header, table.rows)
+        if table.note:
+            print(f"{table.note}\n")
 
 
 def _table(header: list[str], rows: list[list[str]]) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for title in header:
-        table.add_column(title, justify="left" if title in (header[0], header[-1]) else "right", overflow="fold")
+    for at, title in enumerate(header):
+        table.add_column(title, justify="left" if at == 0 or title == "Guarantee" else "right", overflow="fold")
     for row in rows:
         table.add_row(*row)
     # Names are the user's text, not markup. A log has no width to fit.
@@ -69,7 +113,3 @@ def _table(header: list[str], rows: list[list[str]]) -> None:
     if not console.is_terminal:
         console.width = 200
     console.print(table)
-
-
-def _number(value: float | None, form: str = ".3f") -> str:
-    return "-" if value is None else format(value, form)

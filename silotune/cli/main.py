@@ -1,5 +1,6 @@
 """The `silotune` command. Heavy imports wait until a command needs them, so that --help is instant."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -25,6 +26,7 @@ Overrides = Annotated[
 ]
 RunOut = Annotated[Path | None, typer.Option(help="The run folder. Default: a new one under ./runs.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from the run folder's last checkpoint.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Model = Annotated[str | None, typer.Option(help="Id or folder of the base model, if it has moved.")]
 
 
@@ -59,7 +61,7 @@ def plan(
     job: JobFile,
     data_root: DataRoot = None,
     overrides: Overrides = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show each site's noise, steps, epsilon and traffic. Spends nothing."""
     from silotune.cli import display
@@ -130,6 +132,78 @@ def export(
 ) -> None:
     """Copy out the adapter, or merge it into its base model."""
     print(f"{'Model' if merged else 'Adapter'}: {silotune.export(run, out, merged=merged, model=model)}")
+
+
+@cli.command()
+def evaluate(
+    run: RunPath,
+    file: Annotated[
+        str | None, typer.Argument(metavar="[FILE]", help="A labelled file. Default: the sites' held-out files.")
+    ] = None,
+    metric: Annotated[
+        list[str] | None,
+        typer.Option(help="For generation: rouge_l, bertscore, label_accuracy or toxicity. Repeatable."),
+    ] = None,
+    group: Annotated[str | None, typer.Option(help="Also score each value of this column.")] = None,
+    job: Annotated[Path | None, typer.Option(help="Take the files from this job instead of the run's own.")] = None,
+    data_root: DataRoot = None,
+    overrides: Overrides = None,
+    model: Model = None,
+    as_json: AsJson = False,
+) -> None:
+    """Score an adapter at every site, with intervals and fairness."""
+    from silotune.cli import display
+
+    overrides = [*(overrides or ()), *_as_overrides({"evaluation.metrics": metric, "data.group": group})]
+    result = silotune.evaluate(run, file, job=job, data_root=data_root, overrides=overrides, model=model)
+    if as_json:
+        print(result.model_dump_json(indent=2))
+    else:
+        display.show_evaluation(result)
+
+
+@cli.command()
+def compare(
+    job: JobFile,
+    arm: Annotated[
+        list[str] | None,
+        typer.Option(
+            help="An arm to train. Repeatable. Default: base, alone, alone-non-private, pooled, non-private, job."
+        ),
+    ] = None,
+    ablations: Annotated[
+        bool, typer.Option("--ablations", help="Add uniform-budget, static-noise and uniform-scales.")
+    ] = False,
+    strategy: Annotated[list[str] | None, typer.Option(help="Add an arm with this strategy. Repeatable.")] = None,
+    epsilon: Annotated[list[float] | None, typer.Option(help="Add an arm with this budget. Repeatable.")] = None,
+    seeds: Annotated[int | None, typer.Option(help="Runs of each arm.")] = None,
+    metric: Annotated[str | None, typer.Option(help="The headline metric.")] = None,
+    target: Annotated[float | None, typer.Option(help="Report the rounds and bytes to this score.")] = None,
+    data_root: DataRoot = None,
+    overrides: Overrides = None,
+    out: Annotated[
+        Path | None, typer.Option(help="The folder; finished arms in it are kept. Default: ./runs/JOB-compare.")
+    ] = None,
+) -> None:
+    """Train and tabulate the alternatives: is joining worth it?"""
+    from silotune.cli import display, progress
+
+    flags: dict[str, object] = {
+        "arms": arm,
+        "ablations": ablations or None,
+        "strategies": strategy,
+        "epsilons": epsilon,
+    }
+    flags |= {"seeds": seeds, "metric": metric, "target": target}
+    overrides = [*(overrides or ()), *_as_overrides({f"compare.{key}": value for key, value in flags.items()})]
+    with progress.shown("repeat the command") as watcher:
+        result = silotune.compare(job, data_root=data_root, overrides=overrides, out=out, watcher=watcher)
+    display.show_comparison(result)
+
+
+def _as_overrides(flags: dict[str, object]) -> list[str]:
+    """The flags that were given. JSON's strings, numbers and lists are TOML's too."""
+    return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in flags.items() if value not in (None, [])]
 
 
 def main() -> None:

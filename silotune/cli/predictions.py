@@ -1,12 +1,12 @@
 """Writing predictions as JSON Lines or CSV."""
 
-import csv
 import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from silotune.schema.errors import InputError
+from silotune.schema.files import csv_text
 
 if TYPE_CHECKING:
     from silotune.api.predicting import Prediction
@@ -32,8 +32,7 @@ def write(predictions: Sequence["Prediction"], out: Path | None) -> None:
             file.writelines(f"{json.dumps(_as_json(prediction))}\n" for prediction in predictions)
         else:
             rows = [_as_cells(prediction) for prediction in predictions]
-            lines = [list(rows[0]), *(row.values() for row in rows)]
-            csv.writer(file).writerows([_inert(cell) for cell in line] for line in lines)
+            file.write(csv_text([rows[0], *(row.values() for row in rows)]))
     print(f"{len(predictions):,} predictions: {out}")
 
 
@@ -48,9 +47,3 @@ def _as_cells(prediction: "Prediction") -> dict[str, Any]:
         return _as_json(prediction)
     chances = {f"p({label})": round(chance, 6) for label, chance in prediction.probabilities.items()}
     return {"row": prediction.row, "prediction": "; ".join(prediction.labels), **chances}
-
-
-def _inert(cell: Any) -> Any:
-    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe marks it as text."""
-    risky = isinstance(cell, str) and (cell.lstrip().startswith(("=", "+", "-", "@")) or cell.startswith(("\t", "\r")))
-    return f"'{cell}" if risky else cell

@@ -24,8 +24,14 @@ class _Bars(Watcher):
         self._sites: dict[str, TaskID] = {}
         self._latest: dict[str, SiteRound] = {}
 
+    def comparing(self, run: str) -> None:
+        self._progress.console.print(run, markup=False, highlight=False)
+
     def started(self, spec: JobSpec, history: list[Round]) -> None:
-        self._progress.update(self._rounds, description="rounds", total=spec.rounds)
+        for task in self._sites.values():
+            self._progress.remove_task(task)
+        self._sites, self._latest = {}, {}
+        self._progress.reset(self._rounds, description="rounds", total=spec.rounds, state="")
         steps = spec.site_rounds * spec.training.local_steps
         for name in list(spec.budgets)[:_MOST_BARS]:
             done = sum(result.sites[name].steps for result in history if name in result.sites)
@@ -57,7 +63,7 @@ class _Warnings(logging.Handler):
 
 
 @contextmanager
-def shown() -> Iterator[Watcher]:
+def shown(to_go_on: str = "repeat the command with --resume") -> Iterator[Watcher]:
     logger, handler = logging.getLogger("silotune"), _Warnings(logging.WARNING)
     logger.addHandler(handler)
     logger.propagate = False
@@ -78,9 +84,7 @@ def shown() -> Iterator[Watcher]:
 
             yield LineWatcher()
     except KeyboardInterrupt:
-        raise RunError(
-            "Interrupted. To go on from the last finished round, repeat the command with --resume."
-        ) from None
+        raise RunError(f"Interrupted. To go on from the last finished round, {to_go_on}.") from None
     finally:
         signal.signal(signal.SIGTERM, previous)
         logger.removeHandler(handler)

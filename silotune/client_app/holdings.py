@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 from silotune.data.record import Example, Record
 from silotune.data.records import MissingColumnError, to_records
 from silotune.data.table import locate, read_table
+from silotune.eval.judge import AnswerCache
 from silotune.schema.columns import Columns
 from silotune.schema.errors import RefusalError
 from silotune.schema.files import load_json
@@ -43,10 +44,13 @@ class Holdings:
         self._dataset, self._folder, self._spec, self._architecture = dataset, folder, spec, architecture
 
     def examples(self, part: Literal["train", "test"]) -> list[Example]:
-        return _keep(("examples", self._folder, part), lambda: self._encode(part))
+        return _keep(("examples", self._folder, self._dataset.rows, part), lambda: self._encode(part))
 
     def cache(self, megabytes: int) -> FrozenCache:
         return _keep("frozen", lambda: FrozenCache(megabytes))
+
+    def answers(self) -> AnswerCache:
+        return _keep(("answers", self._folder), AnswerCache)
 
     def _encode(self, part: Literal["train", "test"]) -> list[Example]:
         dataset = self._dataset

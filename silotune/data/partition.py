@@ -75,6 +75,16 @@ def take_units(records: Sequence[Record], count: int, seed: int) -> list[Record]
     return [record for record in records if record.unit in taken]
 
 
+def spread_over_units(records: Sequence[Record], count: int) -> list[int]:
+    """The positions of `count` records: one from each unit, then a second from each, and so on."""
+    seen: Counter[str] = Counter()
+    turns = {}
+    for at in sorted(range(len(records)), key=lambda at: _hash("spread", records[at].row, records[at].unit)):
+        seen[records[at].unit] += 1
+        turns[at] = seen[records[at].unit]
+    return sorted(heapq.nsmallest(count, turns, key=turns.__getitem__))
+
+
 def _hash(purpose: str, seed: int, unit: str) -> int:
     return int.from_bytes(hashlib.sha256(f"{purpose}:{seed}:{unit}".encode(errors="replace")).digest()[:8])
 

@@ -23,6 +23,8 @@ class Record:
     """Classification: position in the job's labels."""
     flags: tuple[int, ...] = ()
     """Multi-label: for each of the job's labels 1, 0, or `UNSUPERVISED`."""
+    group: str | None = None
+    """For scores by group."""
 
 
 UNSUPERVISED = -1

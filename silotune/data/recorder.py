@@ -63,7 +63,7 @@ class Recorder:
 
     def targets(self, available: Row) -> list[tuple[str, str]]:
         """The columns that only training and scoring read, each with the setting that names it."""
-        unit = [("unit", self._columns.unit)] if self._columns.unit else []
+        unit = [(key, column) for key in ("unit", "group") if (column := getattr(self._columns, key))]
         if self._task == "classification":
             return [("label", self.label_column), *unit]
         if self._task == "multi-label":
@@ -76,6 +76,10 @@ class Recorder:
         unit = f"row {position + 1}"
         if self._labelled:
             unit = self._unit(row, self._columns.unit) if self._columns.unit else unit
+            if self._columns.group:
+                # Training must not depend on a column that only scoring reads, so no value here is unusable.
+                name = "".join(filter(str.isprintable, text_of(row, self._columns.group)))
+                fields["group"] = name[:64] or "(empty)"
             if self._task == "classification":
                 fields["label"] = self._label(row)
             elif self._task == "multi-label":

@@ -144,7 +144,7 @@ def _is_table(first_line: str, columns: Columns, expected: Set[str]) -> bool:
 
 def _expected_names(columns: Columns) -> set[str]:
     """The folded names of the columns that will be read, by which the parsers recognise a header."""
-    names = [columns.label or "label", columns.messages, columns.unit, *(columns.labels or {}).values()]
+    names = [columns.label or "label", columns.messages, columns.unit, columns.group, *(columns.labels or {}).values()]
     names += [*columns.map, *columns.filter, *columns.exclude]
     for key in ("text", "text_pair", "prompt", "response"):
         if template := getattr(columns, key):

@@ -1,80 +1,79 @@
-"""Scoring trained weights on held-out examples."""
+"""From measured rows to scores: intervals, single labels and groups."""
 
 import math
-from collections.abc import Sequence
+import zlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
-from scipy.special import log_expit, log_softmax
-from sklearn.metrics import f1_score
 
-from silotune.data.record import UNSUPERVISED, Example
-from silotune.schema.messages import LabelScores, Scores
-from silotune.schema.settings import Metric
-from silotune.training.architecture import Weights
-from silotune.training.inference import class_logits, token_losses
-from silotune.training.learner import Learner
+from silotune.eval.measures import Measures
+from silotune.schema.metrics import MAX_GROUPS, METRICS, Figures, Scores
 
+RESAMPLES = 1000
 
-def score(learner: Learner, weights: Weights, examples: Sequence[Example]) -> Scores:
-    if not examples:
-        return Scores()
-    if learner.recipe.task == "generation":
-        return Scores(loss=_finite(np.concatenate(token_losses(learner, weights, examples)).mean()))
-    logits = class_logits(learner, weights, examples)
-    if learner.recipe.task == "classification":
-        return single_label(logits, np.array([example.record.label for example in examples]))
-    return multi_label(logits, np.array([example.record.flags for example in examples]), learner.recipe.labels)
+_WEIGHTS_AT_ONCE = 2**22
+
+Samples = dict[str, np.ndarray]
+"""For each metric, the score and then the score on each resampling."""
 
 
-def single_label(logits: np.ndarray, truth: np.ndarray) -> Scores:
-    ours, majority = _compare(truth, logits.argmax(1)), _majority(truth)
-    loss = -log_softmax(logits, axis=1)[np.arange(len(truth)), truth].mean()
-    return _scores(loss, [ours], [majority], None)
+def resample(measures: Measures, site: str, resamples: int = RESAMPLES, group: str | None = None) -> Samples:
+    """Draw units with replacement, since one patient's rows rise and fall together.
+
+    The draws depend on the site's name and units alone, so two models' samples pair up, and can be subtracted.
+    """
+    inside = np.array([group in (None, record.group) for record in measures.records], dtype=bool)
+    numbers: dict[str, int] = {}
+    owners = np.zeros(len(inside), dtype=int)
+    for at in np.flatnonzero(inside).tolist():
+        owners[at] = numbers.setdefault(measures.records[at].unit, len(numbers))
+    parts = [measures.figures(inside[None].astype(float))]
+    if (units := len(numbers)) < 2:
+        return {key: np.pad(value, (0, resamples), constant_values=np.nan) for key, value in parts[0].items()}
+    generator, step = np.random.default_rng(zlib.crc32(site.encode())), max(1, _WEIGHTS_AT_ONCE // len(inside))
+    for done in range(0, resamples, step):
+        draws = generator.multinomial(units, np.full(units, 1 / units), size=min(step, resamples - done))
+        parts.append(measures.figures((draws[:, owners] * inside).astype(float)))
+    return {key: np.concatenate([part[key] for part in parts]) for key in parts[0]}
 
 
-def multi_label(logits: np.ndarray, flags: np.ndarray, labels: Sequence[str]) -> Scores:
-    """Each label is scored as a two-class task on the rows that have it; the totals are means over the labels."""
-    known = flags != UNSUPERVISED
-    columns = {label: (column, known[:, column]) for column, label in enumerate(labels) if known[:, column].any()}
-    if not columns:
-        return Scores()
-    ours = {label: _compare(flags[rows, c], (logits[rows, c] > 0).astype(int)) for label, (c, rows) in columns.items()}
-    majority = [_majority(flags[rows, column]) for column, rows in columns.values()]
-    loss = -log_expit(np.where(flags == 1, logits, -logits))[known].mean()
-    return _scores(loss, list(ours.values()), majority, ours)
+def interval(samples: np.ndarray) -> tuple[float, float] | None:
+    """95%, by percentiles. None if most resamplings leave the metric undefined."""
+    finite = samples[1:][np.isfinite(samples[1:])]
+    if 2 * len(finite) <= len(samples) - 1:
+        return None
+    low, high = np.percentile(finite, [2.5, 97.5])
+    return float(low), float(high)
 
 
-def goodness(scores: Scores | None, metric: Metric) -> float | None:
-    """The metric, signed so that higher is better."""
-    value = getattr(scores, metric, None)
-    return None if value is None else signed(value, metric)
+def score(measures: Measures, site: str, *, intervals: bool = True) -> Scores:
+    resamples = RESAMPLES if intervals else 0
+    sizes = Counter(record.group for record in measures.records if record.group is not None)
+    groups = {
+        name: Figures(**_fields(resample(measures, site, resamples, name)))
+        for name in sorted(name for name, _ in sizes.most_common(MAX_GROUPS))
+    }
+    return to_scores(resample(measures, site, resamples), measures.labels).model_copy(update={"groups": groups or None})
 
 
-def signed(value: float, metric: Metric) -> float:
-    return -value if metric == "loss" else value
-
-
-def _scores(
-    loss: float, ours: list[LabelScores], majority: list[LabelScores], labels: dict[str, LabelScores] | None
-) -> Scores:
+def to_scores(samples: Mapping[str, np.ndarray], labels: Sequence[str]) -> Scores:
+    each = {label: Figures(**_fields(samples, f"/{label}")) for label in labels}
+    majority = {
+        key: float(value[0]) for key, value in samples.items() if key.startswith("majority") and _defined(value)
+    }
     return Scores(
-        loss=_finite(loss),
-        accuracy=float(np.mean([each.accuracy for each in ours])),
-        macro_f1=float(np.mean([each.macro_f1 for each in ours])),
-        majority_accuracy=float(np.mean([each.accuracy for each in majority])),
-        majority_macro_f1=float(np.mean([each.macro_f1 for each in majority])),
-        labels=labels,
+        **_fields(samples) | majority,
+        labels={label: figures for label, figures in each.items() if figures.measured()} or None,
     )
 
 
-def _compare(truth: np.ndarray, predicted: np.ndarray) -> LabelScores:
-    macro_f1 = f1_score(truth, predicted, average="macro", zero_division=0.0)
-    return LabelScores(accuracy=float((truth == predicted).mean()), macro_f1=float(macro_f1))
+def _fields(samples: Mapping[str, np.ndarray], suffix: str = "") -> dict[str, Any]:
+    found = {metric: values for metric in METRICS if _defined(values := samples.get(metric + suffix, np.zeros(0)))}
+    intervals = {metric: bounds for metric, values in found.items() if (bounds := interval(values))}
+    return {metric: float(values[0]) for metric, values in found.items()} | {"intervals": intervals}
 
 
-def _majority(truth: np.ndarray) -> LabelScores:
-    return _compare(truth, np.full_like(truth, np.bincount(truth).argmax()))
-
-
-def _finite(value: float) -> float | None:
-    return float(value) if math.isfinite(value) else None
+def _defined(values: np.ndarray) -> bool:
+    return len(values) > 0 and math.isfinite(values[0])

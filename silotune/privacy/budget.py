@@ -4,6 +4,7 @@ from silotune.privacy.accounting import Filter
 from silotune.privacy.calibration import Terms, calibrate
 from silotune.privacy.ledger import Job, Ledger
 from silotune.privacy.plan import Plan
+from silotune.privacy.policy import release
 from silotune.schema.errors import RefusalError
 from silotune.schema.messages import Account, Event
 from silotune.schema.site import Site
@@ -23,9 +24,9 @@ def propose_terms(spec: JobSpec, site: Site, lifetime: Filter, spent: list[Event
     size, epsilon = site.datasets[spec.dataset].size, spec.budgets[site.name]
     assert epsilon is not None
     steps = spec.site_rounds * spec.training.local_steps
-    return calibrate(
-        epsilon, spec.privacy.delta, batch_size(spec, size) / size, steps, spec.noise_floor, lifetime, spent
-    )
+    evaluations = spec.evaluations if release(spec, site) == "noisy" else 0
+    rate, share = batch_size(spec, size) / size, spec.evaluation.budget_share
+    return calibrate(epsilon, spec.privacy.delta, rate, steps, spec.noise_floor, lifetime, spent, evaluations, share)
 
 
 def account(terms: Terms, lifetime: Filter, events: list[Event]) -> Account:
@@ -35,14 +36,15 @@ def account(terms: Terms, lifetime: Filter, events: list[Event]) -> Account:
         order=terms.filter.order,
         sample_rate=terms.sample_rate,
         noise_multiplier=terms.noise_multiplier,
+        score_noise=terms.score_noise,
         events=events,
         budget_used=terms.filter.used(events),
-        lifetime_share=lifetime.used([terms.event]),
+        lifetime_share=lifetime.used(terms.events),
     )
 
 
 class Budget:
-    """Takes a job that `policy.admit` has passed. It never sees the site's data."""
+    """Takes a job that `policy.admit` has passed. It never sees the site's data, and is the only source of plans."""
 
     def __init__(self, ledger: Ledger, site: Site, spec: JobSpec, run: str) -> None:
         self._ledger, self._spec = ledger, spec
@@ -55,7 +57,7 @@ class Budget:
         )
 
     def charge(self, round_: int, noise_factor: float) -> Plan | None:
-        """Pay for a round, or for as much of it as is left. The only way to get a plan; None if nothing is left."""
+        """Pay for a round, or for as much of it as is left. None if nothing is left."""
         terms, privacy = self._terms, self._spec.privacy
         noise = self._noise(noise_factor)
         wanted = Event(sample_rate=terms.sample_rate, noise_multiplier=noise, steps=self._spec.training.local_steps)
@@ -63,6 +65,13 @@ class Budget:
         if not steps:
             return None
         return Plan(self._dataset.size, terms.sample_rate, noise, privacy.clip_norm, privacy.max_rows_per_unit, steps)
+
+    def charge_scores(self, round_: int, norm: float) -> Plan:
+        """Pay for one noisy sum over all held-out units, each of which adds a vector no longer than `norm`."""
+        noise = self._terms.score_noise
+        if noise is None or not self._ledger.charge_scores(self._job, self._terms, round_):
+            raise RefusalError("evaluation", "The budget for this job's scores is spent. Go on without them.")
+        return Plan(1, 1.0, noise, norm, self._spec.privacy.max_rows_per_unit, 1)
 
     def is_spent(self, noise_factor: float) -> bool:
         return not self._ledger.steps_left(self._job, self._terms, self._noise(noise_factor))

@@ -25,10 +25,20 @@ class Terms:
     sample_rate: float
     noise_multiplier: float
     steps: int
+    score_noise: float | None = None
+    evaluations: int = 0
+    """Noisy evaluations that are set aside. Each is one Gaussian release over all held-out units."""
 
     @property
-    def event(self) -> Event:
-        return Event(sample_rate=self.sample_rate, noise_multiplier=self.noise_multiplier, steps=self.steps)
+    def events(self) -> list[Event]:
+        """All that the job plans."""
+        training = Event(sample_rate=self.sample_rate, noise_multiplier=self.noise_multiplier, steps=self.steps)
+        return [training, *self.scoring(self.evaluations)]
+
+    def scoring(self, evaluations: int) -> list[Event]:
+        if self.score_noise is None or evaluations <= 0:
+            return []
+        return [Event(sample_rate=1.0, noise_multiplier=self.score_noise, steps=evaluations)]
 
 
 def calibrate(
@@ -39,10 +49,16 @@ def calibrate(
     noise_floor: float,
     lifetime: Filter,
     spent: Sequence[Event],
+    evaluations: int = 0,
+    score_share: float = 0.0,
 ) -> Terms:
-    """The least noise at which all the steps pass both the job's filter and what is left of the lifetime's."""
-    job, for_job = _job_filter(epsilon, delta, sample_rate, steps, noise_floor)
-    if_unspent = max(for_job, _noise_for(lifetime, lifetime.capacity, sample_rate, steps, noise_floor))
+    """The least noise at which all the steps pass both the job's filter and what is left of the lifetime's.
+
+    With `evaluations`, they get `score_share` of each of the two, and training gets the rest.
+    """
+    share = 1 - score_share if evaluations else 1.0
+    job, for_job = _job_filter(epsilon, delta, sample_rate, steps, noise_floor, share)
+    if_unspent = max(for_job, _noise_for(lifetime, share * lifetime.capacity, sample_rate, steps, noise_floor))
     if math.isinf(if_unspent):
         raise RefusalError(
             "epsilon",
@@ -50,22 +66,30 @@ def calibrate(
             "whatever the noise. Raise the epsilon.",
         )
     room = lifetime.capacity - lifetime.cost(spent)
-    noise = max(for_job, _noise_for(lifetime, room, sample_rate, steps, noise_floor))
+    noise = max(for_job, _noise_for(lifetime, share * room, sample_rate, steps, noise_floor))
     if noise > _MAX_EXTRA_NOISE * if_unspent:
         raise RefusalError(
             "lifetime",
             f"{lifetime.used(spent):.0%} of the lifetime budget is used, and the rest is too little for a job at "
             f"epsilon {epsilon:g}. Ask for a smaller epsilon, or leave this site out.",
         )
-    return Terms(job, sample_rate, noise, steps)
+    if not evaluations:
+        return Terms(job, sample_rate, noise, steps)
+    rooms = ((job, job.capacity), (lifetime, room))
+    score_noise = max(_least_noise(1.0, evaluations, limit.order, score_share * left) for limit, left in rooms)
+    if math.isinf(score_noise):
+        raise RefusalError("epsilon", "The budget for scores is too small to use. Raise `evaluation.budget_share`.")
+    return Terms(job, sample_rate, noise, steps, score_noise, evaluations)
 
 
 @lru_cache(maxsize=1024)
-def _job_filter(epsilon: float, delta: float, sample_rate: float, steps: int, floor: float) -> tuple[Filter, float]:
+def _job_filter(
+    epsilon: float, delta: float, sample_rate: float, steps: int, floor: float, share: float
+) -> tuple[Filter, float]:
     best, least = lifetime_filter(epsilon, delta), math.inf
     for order in ORDERS:
         candidate = Filter(epsilon, delta, order)
-        noise = _noise_for(candidate, candidate.capacity, sample_rate, steps, floor)
+        noise = _noise_for(candidate, share * candidate.capacity, sample_rate, steps, floor)
         if noise < least:
             best, least = candidate, noise
         elif noise > 1.5 * least:

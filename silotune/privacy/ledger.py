@@ -1,9 +1,9 @@
 """A site's durable record of what it has spent: one SQLite file of events, which are only ever added."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from silotune.privacy.accounting import Filter, lifetime_filter, merged
@@ -22,12 +22,14 @@ CREATE TABLE populations (
 CREATE TABLE jobs (
     run TEXT PRIMARY KEY, spec TEXT NOT NULL, population TEXT NOT NULL REFERENCES populations,
     epsilon REAL NOT NULL, delta REAL NOT NULL, renyi_order INTEGER NOT NULL,
-    sample_rate REAL NOT NULL, noise_multiplier REAL NOT NULL, steps INTEGER NOT NULL);
+    sample_rate REAL NOT NULL, noise_multiplier REAL NOT NULL, steps INTEGER NOT NULL,
+    score_noise REAL, evaluations INTEGER NOT NULL);
 CREATE TABLE events (
     id INTEGER PRIMARY KEY, at TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP,
     population TEXT NOT NULL REFERENCES populations, run TEXT NOT NULL, round INTEGER NOT NULL,
     mechanism TEXT NOT NULL, sample_rate REAL, noise_multiplier REAL, steps INTEGER NOT NULL);
-CREATE TABLE replies (run TEXT PRIMARY KEY, request TEXT NOT NULL, content BLOB NOT NULL);
+CREATE TABLE replies (
+    run TEXT NOT NULL, kind TEXT NOT NULL, request TEXT NOT NULL, content BLOB NOT NULL, PRIMARY KEY (run, kind));
 PRAGMA user_version = {FORMAT};
 COMMIT;
 """
@@ -87,32 +89,42 @@ class Ledger:
     def charge(self, job: Job, terms: Terms, round_: int, wanted: Event) -> int:
         """Charge as many wanted steps as the terms and both filters allow; return that number once it is on disk."""
         with self._transaction() as db:
-            held = _terms(db, job)
-            if held is None:
-                limit = terms.filter
-                row = (job.run, job.spec.model_dump_json(), job.population, limit.epsilon, limit.delta, limit.order)
-                planned = (terms.sample_rate, terms.noise_multiplier, terms.steps)
-                db.execute("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", row + planned)
-            if (held or terms) != terms or wanted.sample_rate != terms.sample_rate:
-                raise RefusalError("job", "The job's terms changed while it was running. Send the round again.")
+            _hold(db, job, terms)
+            if wanted.sample_rate != terms.sample_rate:
+                raise ValueError("A job is charged at the sample rate of its terms.")
             steps = min(wanted.steps, _steps_left(db, job, terms, wanted.noise_multiplier))
             if steps:
                 _add_event(db, job, round_, "dp-sgd", wanted.sample_rate, wanted.noise_multiplier, steps)
         return steps
+
+    def charge_scores(self, job: Job, terms: Terms, round_: int) -> bool:
+        """Charge one noisy evaluation, if the terms and both filters allow it."""
+        with self._transaction() as db:
+            _hold(db, job, terms)
+            noise = terms.score_noise
+            if (
+                noise is None
+                or _taken(db, job, "scores") >= terms.evaluations
+                or not _admitted(db, job, terms, 1.0, noise)
+            ):
+                return False
+            _add_event(db, job, round_, "scores", 1.0, noise, 1)
+        return True
 
     def note_unbounded(self, job: Job, round_: int, mechanism: str, steps: int) -> None:
         """Record a release that has no guarantee, and so no cost that a filter could add up."""
         with self._transaction() as db:
             _add_event(db, job, round_, mechanism, None, None, steps)
 
-    def store_reply(self, run: str, request: str, content: bytes) -> None:
-        """Keep a job's latest reply, so that the same request can be answered again at no cost."""
+    def store_reply(self, run: str, kind: str, request: str, content: bytes) -> None:
+        """Keep a job's latest reply of a kind, so that the same request can be answered again at no cost."""
         with self._transaction() as db:
-            db.execute("INSERT OR REPLACE INTO replies VALUES (?, ?, ?)", (run, request, content))
+            db.execute("INSERT OR REPLACE INTO replies VALUES (?, ?, ?, ?)", (run, kind, request, content))
 
-    def stored_reply(self, run: str, request: str) -> bytes | None:
+    def stored_reply(self, run: str, kind: str, request: str) -> bytes | None:
         with self._transaction() as db:
-            row = db.execute("SELECT content FROM replies WHERE run = ? AND request = ?", (run, request)).fetchone()
+            query = "SELECT content FROM replies WHERE run = ? AND kind = ? AND request = ?"
+            row = db.execute(query, (run, kind, request)).fetchone()
         return row[0] if row else None
 
     @contextmanager
@@ -152,21 +164,42 @@ def _terms(db: sqlite3.Connection, job: Job) -> Terms | None:
 def _events(db: sqlite3.Connection, population: str, run: str | None) -> list[Event]:
     rows = db.execute(
         "SELECT sample_rate, noise_multiplier, steps FROM events "
-        "WHERE mechanism = 'dp-sgd' AND population = :population AND (:run IS NULL OR run = :run) ORDER BY id",
+        "WHERE mechanism IN ('dp-sgd', 'scores') AND population = :population AND (:run IS NULL OR run = :run) "
+        "ORDER BY id",
         {"population": population, "run": run},
     )
     return [Event(sample_rate=rate, noise_multiplier=noise, steps=steps) for rate, noise, steps in rows]
 
 
+def _hold(db: sqlite3.Connection, job: Job, terms: Terms) -> None:
+    """Fix a job's terms at its first charge."""
+    held = _terms(db, job)
+    if held is None:
+        limit, *planned = astuple(terms)
+        row = (job.run, job.spec.model_dump_json(), job.population, *limit, *planned)
+        db.execute("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
+    elif held != terms:
+        raise RefusalError("job", "The job's terms changed while it was running. Send the round again.")
+
+
+def _taken(db: sqlite3.Connection, job: Job, mechanism: str) -> int:
+    query = "SELECT COALESCE(SUM(steps), 0) FROM events WHERE run = ? AND mechanism = ?"
+    return db.execute(query, (job.run, mechanism)).fetchone()[0]
+
+
 def _steps_left(db: sqlite3.Connection, job: Job, terms: Terms, noise_multiplier: float) -> int:
-    own = _events(db, job.population, job.run)
-    return min(
-        terms.steps - sum(event.steps for event in own),
-        terms.filter.steps_left(own, terms.sample_rate, noise_multiplier),
-        _lifetime(db, job.population).steps_left(
-            _events(db, job.population, None), terms.sample_rate, noise_multiplier
-        ),
-    )
+    """Training leaves room for the evaluations that are still to come."""
+    reserved = terms.scoring(terms.evaluations - _taken(db, job, "scores"))
+    admitted = _admitted(db, job, terms, terms.sample_rate, noise_multiplier, reserved)
+    return min(terms.steps - _taken(db, job, "dp-sgd"), admitted)
+
+
+def _admitted(
+    db: sqlite3.Connection, job: Job, terms: Terms, rate: float, noise: float, reserved: Sequence[Event] = ()
+) -> int:
+    """How many more such releases both filters admit."""
+    filters = ((terms.filter, job.run), (_lifetime(db, job.population), None))
+    return min(limit.steps_left([*_events(db, job.population, run), *reserved], rate, noise) for limit, run in filters)
 
 
 def _add_event(

@@ -1,6 +1,7 @@
 """Whether a site permits a job. The answer depends on the job and the site file alone; no data is open yet."""
 
 from silotune.schema.errors import RefusalError
+from silotune.schema.settings import Release
 from silotune.schema.site import Dataset, Site
 from silotune.schema.spec import JobSpec
 
@@ -26,6 +27,11 @@ def admit(spec: JobSpec, site: Site) -> Dataset:
         ("max_steps", "number of steps", spec.site_rounds * spec.training.local_steps, policy.max_steps),
         ("max_length", "max_length", spec.training.max_length, policy.max_length),
     ]
+    if release(spec, site) != "none" and spec.evaluation.wanted():
+        limits.append(("max_length", "max_new_tokens", spec.evaluation.max_new_tokens, policy.max_length))
+        for scorer in spec.evaluation.scorers().values():
+            if scorer not in policy.scorers:
+                raise RefusalError("scorers", f"The scorer '{scorer}' is not permitted. Ask the site to list it.")
     epsilon = spec.budgets[site.name]
     if privacy.mechanism != "none":
         if epsilon is None:
@@ -37,3 +43,9 @@ def admit(spec: JobSpec, site: Site) -> Dataset:
         if not asked <= most:
             raise RefusalError(rule, f"The job's {what} is {asked:g}, and this site permits {most:g}. Lower it.")
     return dataset
+
+
+def release(spec: JobSpec, site: Site) -> Release:
+    """How scores leave the site in this job. Noisy ones need a budget to be charged to."""
+    unaccounted = site.policy.evaluation == "noisy" and spec.privacy.mechanism != "dp-sgd"
+    return "none" if unaccounted or site.datasets[spec.dataset].test is None else site.policy.evaluation

@@ -31,6 +31,7 @@ class Columns(Strict):
     unit_pattern: str | None = Field(
         None, description="Regular expression whose first group, or whole match, in the `unit` column is the unit."
     )
+    group: str | None = Field(None, description="Column whose values get scores of their own, to check fairness.")
     map: dict[str, dict[str, Value]] = Field({}, description="Values to rename: `{column = {old = new}}`.")
     filter: dict[str, Values] = Field({}, description="Keep only rows with these values: `{column = [values]}`.")
     exclude: dict[str, Values] = Field({}, description="Leave out rows with these values: `{column = [values]}`.")

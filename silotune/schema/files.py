@@ -1,5 +1,7 @@
 """Reading and writing the files that the schemas describe."""
 
+import csv
+import io
 import os
 import tomllib
 from collections.abc import Iterable
@@ -32,8 +34,16 @@ def load_toml(path: Path, schema: type[Model], overrides: Iterable[str] = ()) ->
 
 
 def load_json(path: Path, schema: type[Model]) -> Model:
+    return _parse(_read(path), path, schema)
+
+
+def load_json_lines(path: Path, schema: type[Model]) -> list[Model]:
+    return [_parse(line, path, schema) for line in _read(path).splitlines()]
+
+
+def _parse(content: bytes, path: Path, schema: type[Model]) -> Model:
     try:
-        return schema.model_validate_json(_read(path))
+        return schema.model_validate_json(content)
     except ValidationError as error:
         raise InputError(f"{path} is damaged, or was written by a newer Silotune: {describe(error)}") from None
 
@@ -44,6 +54,18 @@ def save_toml(path: Path, model: BaseModel) -> None:
 
 def save_json(path: Path, model: BaseModel) -> None:
     write_atomically(path, model.model_dump_json(indent=2).encode() + b"\n")
+
+
+def csv_text(rows: Iterable[Iterable[Any]]) -> str:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe marks it as text."""
+
+    def inert(cell: Any) -> Any:
+        risky = isinstance(cell, str) and (cell.lstrip().startswith(tuple("=+-@")) or cell.startswith(("\t", "\r")))
+        return f"'{cell}" if risky else cell
+
+    text = io.StringIO(newline="")
+    csv.writer(text).writerows(map(inert, row) for row in rows)
+    return text.getvalue()
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -1,17 +1,20 @@
 """The operator's job.toml."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from silotune.schema.base import Count, Epsilon, Name, Strict
 from silotune.schema.columns import Columns, Split
 from silotune.schema.errors import InputError, nearest
-from silotune.schema.settings import Compute, Feedback, Metric, Scales
+from silotune.schema.metrics import Metric, metrics_of
+from silotune.schema.settings import Compute, Feedback, Release, Scales, Strategy
 from silotune.schema.spec import JobSpec, Recipe
+from silotune.schema.study import Compare
 
 MAX_SITES = 1000
+POOLED = "pooled"
 
 
 class JobSite(Columns):
@@ -23,6 +26,7 @@ class JobSite(Columns):
     domain: Name | None = Field(None, description="Takes the budget from `[domains.NAME]`.")
     size: Count | None = Field(None, description="Declared number of units; the true count if unset.")
     lifetime_epsilon: Epsilon | None = Field(None, description="Simulated lifetime budget; the job's if unset.")
+    release: Release = Field("releasable", description="Simulated `policy.evaluation`: how scores leave the site.")
     max_train_units: Count | None = Field(None, description="Train on a seeded subset of this many units.")
     max_test_units: Count | None = Field(None, description="Evaluate on a seeded subset of this many units.")
 
@@ -32,10 +36,11 @@ class Domain(Strict):
 
 
 class Validation(Columns):
-    """Public data at the server. It may override any key of `[data]`."""
+    """Public data at the server. It may override any key of `[data]`, and inherits no `unit` or `group`."""
 
     file: str = Field(description="The file. It must hold nobody's private records.")
     metric: Metric | None = Field(None, description="Picks the best round: `macro_f1`, or `loss` for generation.")
+    max_units: Count | None = Field(None, description="Use a seeded subset of this many units.")
     patience: Count | None = Field(None, description="Stop after this many rounds without a new best.")
 
 
@@ -44,13 +49,18 @@ def _file_or_table(value: Any) -> Any:
 
 
 class Job(Recipe):
-    strategy: Literal["domain-dp-fedavg", "fedavg"] = Field(
+    strategy: Strategy = Field(
         "domain-dp-fedavg", description="`fedavg` is the same average with no noise scales and no feedback."
     )
     start_from: str | None = Field(None, description="Run or adapter folder to start from.")
     holdout: float | None = Field(
         None, gt=0, lt=1, description="Score on this share of the training units, and open no test file. For tuning."
     )
+    data_seed: int = Field(0, ge=0, lt=2**32, description="Seeds `split`, `holdout` and the subsets of units.")
+    only_site: Name | None = Field(None, description="Train at this site alone.")
+    pooled: bool = Field(False, description="Train on all the sites' files at one site. Needs mechanism `none`.")
+    tensorboard: bool = Field(False, description="Also log each round to `tensorboard/` in the run folder.")
+    scorer_paths: dict[str, str] = Field({}, description="As in a site file, for the server and simulated sites.")
     data: Columns = Columns()
     sites: dict[Name, JobSite] = Field({}, max_length=MAX_SITES)
     split: Split | None = None
@@ -58,6 +68,7 @@ class Job(Recipe):
     validation: Annotated[Validation | None, BeforeValidator(_file_or_table)] = None
     feedback: Feedback | None = None
     compute: Compute = Compute()
+    compare: Compare = Compare()
 
     @model_validator(mode="after")
     def _has_sites(self) -> Self:
@@ -86,15 +97,39 @@ class Job(Recipe):
             raise ValueError('[feedback] needs a score. Add a public `validation` file, or set source = "sites".')
         if self.feedback and self.feedback.source == "sites" and self.server.evaluate_every == 0:
             raise ValueError("[feedback] from the sites needs their scores. Set `server.evaluate_every` to 1 or more.")
-        metrics = {table.metric for table in (self.feedback, self.validation) if table} - {None, "loss"}
-        if self.task == "generation" and metrics:
-            raise ValueError(f'a generation job has no {metrics.pop()}. Set metric = "loss".')
+        if self.pooled and (self.privacy.mechanism != "none" or self.only_site or self.feedback):
+            raise ValueError(
+                '`pooled` is a baseline with no privacy. Set mechanism = "none", and remove [feedback] and `only_site`.'
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _has_its_metrics(self) -> Self:
+        known, feedback = metrics_of(self.task), self.feedback
+        for key in ("feedback", "validation", "compare"):
+            metric = getattr(getattr(self, key), "metric", None)
+            if metric and metric not in known:
+                raise ValueError(f"a {self.task} job has no {metric}. Set `{key}.metric` to one of {', '.join(known)}.")
+        if not feedback:
+            return self
+        from_sites = feedback.source == "sites"
+        if not from_sites and feedback.over == "sites" and feedback.statistic != "mean":
+            raise ValueError(
+                f'one validation file has no {feedback.statistic} over sites. Set source = "sites" or over = "groups".'
+            )
+        if not from_sites and feedback.over == "groups" and self.validation and not self.validation.group:
+            raise ValueError("[feedback] over groups needs a column of them. Set `group` under [validation].")
         return self
 
     @property
     def first_columns(self) -> Columns:
         """The first site's columns, which stand for the job's when an adapter is used later."""
         return next(iter(self.sites.values()), JobSite()).over(self.data)
+
+    @property
+    def scores_its_start(self) -> bool:
+        """A new classifier's head is zero, so its baseline is the majority class instead."""
+        return self.task == "generation" or self.start_from is not None
 
     def site(self, name: str) -> JobSite:
         return self.sites.get(name, JobSite())
@@ -114,15 +149,22 @@ class Job(Recipe):
 
     def spec(self, names: list[str] | None = None) -> JobSpec:
         """What the sites are sent. `names` defaults to the job's `[sites.*]` tables."""
-        names = names or list(self.sites)
+        names = names or ([self.only_site] if self.only_site else list(self.sites))
         asked = sites_per_round(self.server.fraction, len(names))
         if (self.server.quorum or 0) > asked:
             raise InputError(f"`server.quorum` is {self.server.quorum}, but a round has only {asked} sites. Lower it.")
+        feedback, every = self.feedback, self.server.evaluate_every
+        scoring = self.evaluation.also(feedback.metric if feedback and feedback.source == "sites" else None)
+        # Besides the rounds: the last one, the starting model, and a round that turns out to be the best or the last.
+        evaluations = (self.rounds - 1) // every if every else 0
+        evaluations += 1 + self.scores_its_start + bool(self.validation or feedback)
         return JobSpec(
-            **{key: getattr(self, key) for key in Recipe.model_fields},
+            **{key: getattr(self, key) for key in Recipe.model_fields if key != "evaluation"},
+            evaluation=scoring,
             budgets={name: self.budget(name) for name in names},
             site_rounds=math.ceil(self.rounds * asked / len(names)),
-            noise_floor=self.feedback.floor if self.feedback else 1.0,
+            noise_floor=feedback.floor if feedback else 1.0,
+            evaluations=evaluations,
         )
 
 

@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from silotune.schema.base import Count, Delta, Epsilon, Name, NonNegative, Positive, Share, Strict
+from silotune.schema.metrics import Scores
 from silotune.schema.spec import JobSpec
 
 
@@ -19,6 +20,8 @@ class Request(Strict):
     round: int = Field(0, ge=0)
     noise_factor: Share = 1.0
     """Utility feedback: the share of the planned noise to use."""
+    final: bool = False
+    """An evaluation with every metric of the job, and with intervals."""
     simulated_site: str | None = None
     """Path of a generated site file. Only a node of Flower's simulation engine opens it."""
 
@@ -40,6 +43,8 @@ class Account(Strict):
     sample_rate: Share
     noise_multiplier: Positive
     """As planned, before any feedback."""
+    score_noise: Positive | None = None
+    """The noise multiplier of each evaluation, at a site that adds noise to its scores."""
     events: list[Event]
     budget_used: NonNegative
     lifetime_share: NonNegative
@@ -68,24 +73,11 @@ class Trained(Strict):
     account: Account | None
 
 
-class LabelScores(Strict):
-    accuracy: float
-    macro_f1: float
-
-
-class Scores(Strict):
-    loss: float | None = None
-    accuracy: float | None = None
-    macro_f1: float | None = None
-    majority_accuracy: float | None = None
-    """What always answering the commonest class would score."""
-    majority_macro_f1: float | None = None
-    labels: dict[str, LabelScores] | None = None
-
-
 class Evaluated(Strict):
     kind: Literal["evaluated"] = "evaluated"
     scores: Scores
+    account: Account | None = None
+    """Where the scores were charged for."""
 
 
 class Refused(Strict):

@@ -2,9 +2,12 @@
 
 from typing import Literal
 
+from pydantic import JsonValue, RootModel
+
 from silotune.schema.base import Strict
 from silotune.schema.columns import Columns
-from silotune.schema.messages import Event, Scores
+from silotune.schema.messages import Event
+from silotune.schema.metrics import Metric, Scores, Spread
 from silotune.schema.settings import Mechanism
 from silotune.schema.spec import Recipe
 
@@ -49,6 +52,7 @@ class Round(Strict):
     round: int
     seconds: float
     noise_factor: float
+    """The share of the planned noise in this round. Feedback lowers it from the next round on."""
     validation: Scores | None
     sites: dict[str, SiteRound]
 
@@ -105,6 +109,7 @@ class Summary(Strict):
     error: str | None = None
     model: str
     task: str
+    simulated: bool
     rounds: int = 0
     """Rounds that finished."""
     stopped_early: str | None = None
@@ -112,10 +117,34 @@ class Summary(Strict):
     seconds: float = 0.0
     validation: Scores | None = None
     sites: dict[str, SiteSummary] = {}
+    fairness: dict[Metric, Spread] = {}
+    group_fairness: dict[Metric, Spread] = {}
+    scorers: dict[str, str] = {}
     shared_records: list[SharedRecords] = []
     caveats: list[str] = []
     """What the guarantee does not cover in this run."""
     versions: dict[str, str] = {}
+
+
+class SiteEvaluation(Strict):
+    rows: int
+    units: int
+    answers: int
+    metrics: Scores
+
+
+class Evaluation(Strict):
+    """evaluation.json: exact scores, made by someone who holds the files."""
+
+    format: Literal[1] = 1
+    sites: dict[str, SiteEvaluation]
+    fairness: dict[Metric, Spread]
+    group_fairness: dict[Metric, Spread]
+    scorers: dict[str, str]
+
+
+class Audit(RootModel[dict[str, JsonValue]]):
+    """audit.json, where a run folder has one. The report lists its numbers."""
 
 
 class AdapterInfo(Strict):

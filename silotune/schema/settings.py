@@ -5,9 +5,11 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from silotune.schema.base import Count, Delta, Epsilon, NonNegative, Positive, Share, Strict
+from silotune.schema.metrics import Metric
 
 Mechanism = Literal["dp-sgd", "weight-noise", "none"]
-Metric = Literal["macro_f1", "accuracy", "loss"]
+Strategy = Literal["domain-dp-fedavg", "fedavg"]
+Release = Literal["none", "noisy", "releasable"]
 Scale = Annotated[float, Field(ge=0.01, le=100)]
 Rate = Annotated[float, Field(gt=0, le=1000)]
 
@@ -85,8 +87,12 @@ class Feedback(Strict):
     factor: float = Field(0.9, gt=0, lt=1, description="Multiplies the noise each time.")
     floor: float = Field(0.5, ge=0.05, le=1, description="Lowest share of the planned noise.")
     source: Literal["validation", "sites"] = Field(
-        "validation", description="The server's public validation set, or the mean of the scores that sites release."
+        "validation", description="The server's public validation set, or the scores that sites release."
     )
+    statistic: Literal["mean", "worst", "spread"] = Field(
+        "mean", description="What is held against the threshold. A spread is worse the larger it is."
+    )
+    over: Literal["sites", "groups"] = Field("sites", description="`groups` are the values of the `group` column.")
 
 
 class Compute(Strict):

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from silotune.schema.base import Count, Delta, Epsilon, Name, Strict
 from silotune.schema.columns import Columns
-from silotune.schema.settings import Compute, Mechanism
+from silotune.schema.settings import Compute, Mechanism, Release
 
 
 class Population(Strict):
@@ -23,6 +23,7 @@ class Dataset(Columns):
     population: Name = Field(description="The population whose budget this data set draws on.")
     size: Count = Field(description="Declared number of units. Public: use a round figure, not the count.")
     rows: str | None = Field(None, description="File of row numbers that narrows both files; simulations write it.")
+    pooled_with: list[Name] = Field([], description="Data sets to train on as well, with no privacy; for comparisons.")
 
 
 class Policy(Strict):
@@ -30,15 +31,17 @@ class Policy(Strict):
     max_epsilon: Epsilon | None = Field(None, description="Largest budget for one job; the lifetime budget if unset.")
     max_delta: Delta = Field(1e-5, description="Largest delta for one job.")
     mechanisms: list[Mechanism] = Field(["dp-sgd"], description="Any other than `dp-sgd` voids the guarantee.")
-    evaluation: Literal["none", "releasable"] = Field(
-        "none", description="`releasable` lets exact scores on the held-out file leave, outside the guarantee."
+    evaluation: Release = Field(
+        "none",
+        description="Scores on the held-out file: `noisy` ones are charged; `releasable` ones are exact and uncovered.",
     )
+    scorers: list[str] = Field([], description="Models that a job may name for BERTScore and toxicity.")
     arithmetic: Literal["isolated", "batched"] = Field(
         "isolated", description="`batched` is faster, and trusts the server not to send weights that magnify rounding."
     )
     max_rank: Count = Field(64, description="Largest LoRA rank.")
     max_steps: Count = Field(10_000, description="Most steps in one job.")
-    max_length: Count = Field(4096, description="Most tokens in one example.")
+    max_length: Count = Field(4096, description="Most tokens in one example or generated answer.")
 
 
 class Site(Strict):
@@ -46,6 +49,7 @@ class Site(Strict):
     name: Name = Field(description="The name by which jobs know this site.")
     ledger: str = Field("ledger.sqlite", description="The record of all that was spent.")
     model_folders: dict[str, str] = Field({}, description="`{id = folder}`, for models that are held locally.")
+    scorer_paths: dict[str, str] = Field({}, description="`{scorer = path}`: a local folder, or a Detoxify checkpoint.")
     policy: Policy
     populations: dict[Name, Population]
     datasets: dict[Name, Dataset]
@@ -58,6 +62,13 @@ class Site(Strict):
                 raise ValueError(
                     f"[datasets.{name}] names the population '{dataset.population}', which has no budget. "
                     f"Add [populations.{dataset.population}] with its lifetime `epsilon`."
+                )
+            if dataset.pooled_with and (
+                self.policy.mechanisms != ["none"] or set(dataset.pooled_with) - {*self.datasets}
+            ):
+                raise ValueError(
+                    f"[datasets.{name}] has `pooled_with`, which takes the names of data sets here, and only under a "
+                    'policy of mechanisms = ["none"]. Remove it.'
                 )
             unit = self.populations[dataset.population].unit
             if (unit == "row") != (dataset.unit is None):

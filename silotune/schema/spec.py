@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 from silotune.schema.base import Count, Epsilon, Name, Strict, Value
 from silotune.schema.columns import Task
 from silotune.schema.errors import nearest
+from silotune.schema.metrics import Scoring
 from silotune.schema.settings import Lora, Privacy, Server, Training
 
 
@@ -24,6 +25,7 @@ class Recipe(Strict):
     lora: Lora = Lora()
     training: Training = Training()
     server: Server = Server()
+    evaluation: Scoring = Scoring()
 
     @model_validator(mode="after")
     def _fits_the_task(self) -> Self:
@@ -33,6 +35,10 @@ class Recipe(Strict):
             if self.training.mode == "head":
                 raise ValueError('a generation job has no head to train. Remove `training.mode = "head"`.')
             return self
+        if wanted := self.evaluation.wanted():
+            raise ValueError(
+                f"{self.task} generates no answers, so it has no {wanted[0]}. Remove it from [evaluation]."
+            )
         least = 2 if self.task == "classification" else 1
         if len(self.labels) < least:
             raise ValueError(f'{self.task} needs at least {least} `labels`, such as labels = ["no", "yes"].')
@@ -54,3 +60,5 @@ class JobSpec(Recipe):
     """The most rounds in which one site trains."""
     noise_floor: float = Field(ge=0.05, le=1)
     """The lowest share of the planned noise that feedback may ask for."""
+    evaluations: Count = 1
+    """The most times that a site is asked for scores."""

@@ -38,6 +38,7 @@ def main(grid: Grid, context: Context) -> None:
     folder = RunFolder.choose(out, Path(job_file).stem or "demo", resume)
     job = load_job(job_file or write_demo(folder.path / DEMO_DATA), root, split_overrides(overrides))
     setup = prepare(job)
+    setup.load_scorers(for_sites=isinstance(grid, Host))
     if isinstance(grid, Host):
         grid.host(setup, folder)
         _run(grid, setup, folder, resume)

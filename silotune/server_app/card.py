@@ -20,7 +20,7 @@ tags: [lora, federated-learning, silotune{{ ", differential-privacy" if proved }
 # {{ "LoRA adapter" if job.training.mode == "lora" else "Classification head" }} for {{ job.model | code }}
 
 Trained with Silotune for {{ job.task }}, over {{ summary.rounds }} rounds at {{ summary.sites | length }} \
-{{ "simulated " if simulated }}site{{ "s" if summary.sites | length > 1 }}.
+{{ "simulated " if summary.simulated }}site{{ "s" if summary.sites | length > 1 }}.
 {% if job.labels %}
 Labels, in order: {{ job.labels | map("code") | join(", ") }}.
 {% endif %}
@@ -85,7 +85,7 @@ Training kept both ends of a long text, which a stock tokenizer cannot do. `silo
 """
 
 
-def model_card(job: Job, summary: Summary, simulated: bool) -> str:
+def model_card(job: Job, summary: Summary) -> str:
     architecture = Architecture.of(job)
     encoder = architecture.encoder(job.training)
     columns = job.first_columns
@@ -98,7 +98,6 @@ def model_card(job: Job, summary: Summary, simulated: bool) -> str:
     return environment.from_string(_TEMPLATE).render(
         job=job,
         summary=summary,
-        simulated=simulated,
         proved=job.privacy.mechanism == "dp-sgd",
         encoder=encoder,
         texts=texts,

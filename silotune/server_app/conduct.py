@@ -12,10 +12,11 @@ from silotune.schema.columns import Columns
 from silotune.schema.errors import RunError, SilotuneError
 from silotune.schema.files import save_json, write_atomically
 from silotune.schema.job import Job
-from silotune.schema.messages import Scores
+from silotune.schema.metrics import Scores
 from silotune.schema.progress import watcher
 from silotune.schema.run import AdapterInfo, Manifest, Progress, Status, Summary
 from silotune.schema.spec import Recipe
+from silotune.server_app.board import round_log
 from silotune.server_app.card import model_card
 from silotune.server_app.checkpoint import Checkpoint
 from silotune.server_app.folder import RunFolder
@@ -35,6 +36,7 @@ class Run:
             if setup.job.strategy == "fedavg"
             else DomainDPFedAvg(setup.spec, setup.job.feedback, run=manifest.run, simulated=simulated)
         )
+        self._validator = setup.validator
         self._rounds = Rounds(grid, self._strategy, setup.validator)
         saved = folder.checkpoint.exists()
         self._checkpoint = Checkpoint.load(folder.checkpoint) if saved else Checkpoint(setup.weights)
@@ -55,23 +57,33 @@ class Run:
 
     def _train(self) -> None:
         self._strategy.enrol(self._grid)
-        feedback = self._job.feedback
-        members = self._strategy.members.values()
-        if feedback and feedback.source == "sites" and not any(member.enrolled.evaluates for member in members):
-            raise RunError("[feedback] needs the sites' scores, and no site releases any. Use a validation file.")
+        self._check_feedback()
         watcher().started(self._strategy.spec, self._checkpoint.progress.history)
-        # A new classifier's head is zero, so its baseline is the majority class instead.
-        if not self._checkpoint.progress.history and (self._job.task == "generation" or self._job.start_from):
-            initial = self._rounds.evaluate(0, self._checkpoint.weights, always=True)
+        if not self._checkpoint.progress.history and self._job.scores_its_start:
+            initial = self._rounds.evaluate(0, self._checkpoint.weights, final=True)
             self._checkpoint = replace(self._checkpoint, progress=Progress(initial=initial))
-        while len(self._checkpoint.progress.history) < self._job.rounds:
-            if self._rounds.reason_to_stop(self._checkpoint.progress):
-                break
-            checkpoint = self._rounds.play(self._checkpoint)
-            checkpoint.save(self._folder.checkpoint)
-            self._checkpoint = checkpoint
-            self._save_summary("running")
-            watcher().finished_round(checkpoint.progress.history[-1])
+        done = len(self._checkpoint.progress.history)
+        with round_log(self._folder.tensorboard if self._job.tensorboard else None, done + 1) as log:
+            for _ in range(done, self._job.rounds):
+                if self._rounds.reason_to_stop(self._checkpoint.progress):
+                    break
+                checkpoint = self._rounds.play(self._checkpoint)
+                log(checkpoint.progress.history[-1])
+                checkpoint.save(self._folder.checkpoint)
+                self._checkpoint = checkpoint
+                self._save_summary("running")
+                watcher().finished_round(checkpoint.progress.history[-1])
+
+    def _check_feedback(self) -> None:
+        feedback = self._job.feedback
+        if not feedback or feedback.source != "sites":
+            return
+        scoring = [member.enrolled for member in self._strategy.members.values() if member.enrolled.evaluates]
+        if not scoring:
+            raise RunError("[feedback] needs the sites' scores, and no site releases any. Use a validation file.")
+        noisy = all(site.account and site.account.score_noise for site in scoring)
+        if noisy and (feedback.metric == "auroc" or feedback.over == "groups"):
+            raise RunError("The sites release only noisy sums, which give no AUROC and no groups. Change [feedback].")
 
     def _finish(self) -> Summary:
         checkpoint, folder = self._checkpoint, self._folder
@@ -81,18 +93,23 @@ class Run:
         weights = checkpoint.best or checkpoint.weights
         chosen = progress.history[(progress.best_round or len(progress.history)) - 1]
         scores = {name: site.metrics for name, site in chosen.sites.items() if site.metrics}
-        if len(scores) < sum(member.enrolled.evaluates for member in self._strategy.members.values()):
-            scores = self._rounds.evaluate(chosen.round, weights, always=True)
-        summary = self._summary("completed", scores)
-        summary = summary.model_copy(update={"stopped_early": self._rounds.reason_to_stop(progress)})
+        expected = sum(member.enrolled.evaluates for member in self._strategy.members.values())
+        if chosen.round < self._job.rounds or len(scores) < expected:
+            scores |= self._rounds.evaluate(chosen.round, weights, final=True)
+        ending = {
+            "stopped_early": self._rounds.reason_to_stop(progress),
+            "validation": self._validator.score(weights, final=True) if self._validator else None,
+        }
+        summary = self._summary("completed", scores).model_copy(update=ending)
 
         partial = folder.adapter.with_name(".adapter.partial")
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
         save_adapter(partial, _adapter_info(self._job), weights)
-        (partial / "README.md").write_text(model_card(self._job, summary, self._manifest.simulated), encoding="utf-8")
+        (partial / "README.md").write_text(model_card(self._job, summary), encoding="utf-8")
         shutil.rmtree(folder.adapter, ignore_errors=True)
         partial.rename(folder.adapter)
+        folder.write_report(summary)
         save_json(folder.summary, summary)
         return summary
 

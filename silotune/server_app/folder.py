@@ -8,18 +8,37 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from silotune.eval.report import run_report
 from silotune.privacy.ledger import Ledger
 from silotune.schema.errors import InputError
-from silotune.schema.files import load_json, load_toml, save_json, save_toml, write_atomically
+from silotune.schema.files import load_json, load_json_lines, load_toml, save_json, save_toml, write_atomically
 from silotune.schema.job import Job
-from silotune.schema.run import Manifest
+from silotune.schema.run import Audit, Evaluation, Manifest, Round, Summary
 from silotune.schema.site import Site
 from silotune.server_app.jobs import job_toml
 from silotune.server_app.setup import Setup
-from silotune.server_app.simulation import ROWS_FILE
 
 DEMO_DATA = "synthetic-data"
-_LOCK = ".lock"
+LOCK = ".lock"
+
+_MAY_CHANGE = ("compute", "compare", "tensorboard", "scorer_paths")
+
+
+@contextmanager
+def held(folder: Path) -> Iterator[None]:
+    """Make the folder if need be, and keep other processes out of it."""
+    lock = FileLock(folder / LOCK, timeout=0)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"Another process is running in {folder}. Wait for it, or stop it.") from None
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 class RunFolder:
@@ -31,6 +50,10 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoint = self.path / "checkpoints" / "latest.safetensors"
         self.adapter = self.path / "adapter"
+        self.report = self.path / "report.html"
+        self.evaluation = self.path / "evaluation.json"
+        self.audit = self.path / "audit.json"
+        self.tensorboard = self.path / "tensorboard"
 
     @staticmethod
     def choose(out: str | Path | None, name: str, resume: bool) -> "RunFolder":
@@ -49,22 +72,20 @@ class RunFolder:
     def site_file(self, name: str) -> Path:
         return self.path / "sites" / name / "site.toml"
 
+    def history(self) -> list[Round]:
+        return load_json_lines(self.metrics, Round)
+
+    def write_report(self, summary: Summary) -> None:
+        evaluation = load_json(self.evaluation, Evaluation) if self.evaluation.exists() else None
+        audit = load_json(self.audit, Audit) if self.audit.exists() else None
+        write_atomically(self.report, run_report(summary, self.history(), evaluation, audit).encode())
+
     @contextmanager
     def open(self, setup: Setup, resume: bool) -> Iterator[Manifest]:
         """Hold the folder for one process, having created the run in it or checked that it is the same run."""
-        lock = FileLock(self.path / _LOCK, timeout=0)
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-        except Timeout:
-            raise InputError(f"Another process is running in {self.path}. Wait for it, or stop it.") from None
-        except OSError as error:
-            raise InputError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
-        try:
+        with held(self.path):
             self._check(resume)
             yield self._reopen(setup) if resume else self._create(setup)
-        finally:
-            lock.release()
 
     def _check(self, resume: bool) -> None:
         if resume and not self.manifest.is_file():
@@ -73,7 +94,7 @@ class RunFolder:
             return
         if self.manifest.exists():
             raise InputError(f"{self.path} holds another run. Continue it with --resume, or choose another --out.")
-        if not self.path.is_dir() or any(entry.name not in (_LOCK, DEMO_DATA) for entry in self.path.iterdir()):
+        if not self.path.is_dir() or any(entry.name not in (LOCK, DEMO_DATA) for entry in self.path.iterdir()):
             raise InputError(f"{self.path} is not an empty folder. Choose another --out.")
 
     def _create(self, setup: Setup) -> Manifest:
@@ -84,7 +105,8 @@ class RunFolder:
             file = self.site_file(name)
             file.parent.mkdir(parents=True)
             save_toml(file, site)
-            write_atomically(file.with_name(ROWS_FILE), simulation.rows[name].model_dump_json().encode())
+            for rows_file, rows in simulation.rows[name].items():
+                write_atomically(file.with_name(rows_file), rows.model_dump_json().encode())
             Ledger.create(file.with_name(site.ledger))
         manifest = Manifest(
             run=uuid.uuid4().hex,
@@ -99,7 +121,7 @@ class RunFolder:
     def _reopen(self, setup: Setup) -> Manifest:
         manifest, began, job = load_json(self.manifest, Manifest), load_toml(self.job, Job), setup.job
         if changed := [
-            key for key in Job.model_fields if key != "compute" and getattr(began, key) != getattr(job, key)
+            key for key in Job.model_fields if key not in _MAY_CHANGE and getattr(began, key) != getattr(job, key)
         ]:
             raise InputError(
                 f"The run in {self.path} began with another `{changed[0]}`. Resume it with the same job and options "
@@ -111,5 +133,6 @@ class RunFolder:
         # A run may go on with other hardware settings, after running out of memory for instance.
         for name in setup.simulation.sites:
             file = self.site_file(name)
-            save_toml(file, load_toml(file, Site).model_copy(update={"compute": job.compute}))
+            local = {"compute": job.compute, "scorer_paths": job.scorer_paths}
+            save_toml(file, load_toml(file, Site).model_copy(update=local))
         return manifest

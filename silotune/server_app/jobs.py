@@ -18,10 +18,11 @@ def load_job(path: str | Path, data_root: str | Path | None = None, overrides: I
     root = Path(data_root).expanduser().resolve() if data_root else path.parent.resolve()
     if data_root and not root.is_dir():
         raise InputError(f"The data root {root} is not a folder. Check the path.")
-    document = _document(load_toml(path, Job, overrides))
+    document = as_document(load_toml(path, Job, overrides))
     for table in (*document.get("sites", {}).values(), document.get("split", {}), document.get("validation", {})):
         for key in table.keys() & {"train", "test", "file"}:
             table[key] = locate(table[key], root)
+    document["scorer_paths"] = {name: locate(place, root) for name, place in document["scorer_paths"].items()}
     # A model or an adapter belongs with the job rather than with the data, so both places are tried.
     for key in document.keys() & {"model", "start_from"}:
         places = [Path(locate(document[key], start)) for start in (root, path.parent)]
@@ -31,10 +32,10 @@ def load_job(path: str | Path, data_root: str | Path | None = None, overrides: I
 
 
 def job_toml(job: Job) -> str:
-    return tomli_w.dumps(_document(job))
+    return tomli_w.dumps(as_document(job))
 
 
-def _document(job: Job) -> dict[str, Any]:
+def as_document(job: Job) -> dict[str, Any]:
     """With every default spelt out, so that it outlives a change of defaults. Column keys are the exception, since
     setting one overrides `[data]`."""
     columns = job.model_dump(include={"data", "sites", "validation"}, exclude_none=True, exclude_unset=True)

@@ -2,15 +2,18 @@
 
 from pathlib import Path
 
-from silotune.privacy.statement import shown
-from silotune.schema.messages import Scores
+from silotune.privacy.statement import shared_lines
+from silotune.schema.metrics import Scores
 from silotune.schema.progress import Watcher
-from silotune.schema.run import Round, SharedRecords, SiteRound, Summary
+from silotune.schema.run import Round, SiteRound, Summary
 
 _LISTED = 6
 
 
 class LineWatcher(Watcher):
+    def comparing(self, run: str) -> None:
+        print(run, flush=True)
+
     def finished_round(self, result: Round) -> None:
         parts = [f"{name}: {site_state(site)}" for name, site in list(result.sites.items())[:_LISTED]]
         if len(result.sites) > _LISTED:
@@ -47,19 +50,6 @@ def notes(summary: Summary) -> list[str]:
     return lines + shared_lines(summary.shared_records) + summary.caveats
 
 
-def shared_lines(shared: list[SharedRecords]) -> list[str]:
-    lines = []
-    for group in sorted(shared, key=lambda group: (-(group.epsilon or 0), -group.count))[:_LISTED]:
-        line = f"{group.count:,} of the training records {'is' if group.count == 1 else 'are'} at "
-        line += f"{', '.join(group.sites[:-1])} and {group.sites[-1]}"
-        if group.epsilon and group.delta:
-            line += f": with one unit at each, their epsilon is {shown(group.epsilon)} and delta {shown(group.delta)}"
-        lines.append(f"{line}.")
-    if len(shared) > _LISTED:
-        lines.append(f"{len(shared) - _LISTED} more sets of sites share records; summary.json lists them.")
-    return lines
-
-
 def closing_lines(summary: Summary, adapter: Path) -> list[str]:
     lines = []
     for name, site in summary.sites.items():
@@ -69,4 +59,4 @@ def closing_lines(summary: Summary, adapter: Path) -> list[str]:
         if site.initial_metrics:
             score += f" (before training: {headline(site.initial_metrics)})"
         lines.append(f"{name}: {score}; {site.privacy.statement}")
-    return [*lines, *notes(summary), f"Adapter: {adapter}"]
+    return [*lines, *notes(summary), f"Report: {adapter.with_name('report.html')}", f"Adapter: {adapter}"]

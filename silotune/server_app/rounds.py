@@ -6,8 +6,7 @@ from dataclasses import replace
 from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
-from silotune.eval.scores import goodness
-from silotune.schema.messages import Scores
+from silotune.schema.metrics import Scores, signed
 from silotune.schema.run import Progress, Round, SiteRound
 from silotune.server_app.checkpoint import Checkpoint
 from silotune.server_app.validation import Validator
@@ -42,7 +41,8 @@ class Rounds:
 
         sites = dict(strategy.report)
         for name, scores in self.evaluate(number, weights).items():
-            sites[name] = sites.get(name, SiteRound()).model_copy(update={"metrics": scores})
+            used = account.budget_used if (account := strategy.accounts[name]) else None
+            sites[name] = sites.get(name, SiteRound()).model_copy(update={"metrics": scores, "budget_used": used})
         validation = self._validator.score(weights) if self._validator else None
         best_round = progress.best_round
         if validation:
@@ -58,11 +58,11 @@ class Rounds:
         )
         return replace(checkpoint, weights=weights, server=dict(tensors), progress=progress)
 
-    def evaluate(self, number: int, weights: Weights, *, always: bool = False) -> dict[str, Scores]:
-        """The scores that the sites release, if `server.evaluate_every` says that it is time, or with `always`."""
+    def evaluate(self, number: int, weights: Weights, *, final: bool = False) -> dict[str, Scores]:
+        """The scores that the sites release: those that `server.evaluate_every` has due, or if `final` all."""
         strategy = self._strategy
         messages = strategy.configure_evaluate(
-            number, wire.to_record(weights), ConfigRecord({"always": always}), self._grid
+            number, wire.to_record(weights), ConfigRecord({"final": final}), self._grid
         )
         strategy.aggregate_evaluate(
             number, self._grid.send_and_receive(messages, timeout=self._timeout) if messages else []
@@ -72,6 +72,6 @@ class Rounds:
     def _improves(self, validation: Scores, progress: Progress) -> bool:
         assert self._validator is not None
         metric = self._validator.metric
-        best = goodness(progress.history[progress.best_round - 1].validation, metric) if progress.best_round else None
-        now = goodness(validation, metric)
-        return now is not None and (best is None or now > best)
+        best = getattr(progress.history[progress.best_round - 1].validation, metric) if progress.best_round else None
+        now = getattr(validation, metric)
+        return now is not None and (best is None or signed(now - best, metric) > 0)

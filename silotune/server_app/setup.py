@@ -4,18 +4,21 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+from silotune.eval.scorers import load_scorers
 from silotune.privacy.accounting import lifetime_filter
 from silotune.privacy.budget import account, propose_terms
-from silotune.privacy.policy import admit
+from silotune.privacy.policy import admit, release
 from silotune.schema.errors import InputError, RefusalError
 from silotune.schema.job import Job
 from silotune.schema.messages import Account
 from silotune.schema.site import Site
 from silotune.schema.spec import JobSpec
+from silotune.server_app.board import check_tensorboard
 from silotune.server_app.simulation import POPULATION, Simulation, is_simulated, simulate
 from silotune.server_app.validation import Validator
 from silotune.training.adapter import INFO, find_adapter, load_info, load_weights
 from silotune.training.architecture import Architecture, Weights
+from silotune.training.hardware import choose_device
 from silotune.training.weights import initial_weights
 
 
@@ -29,9 +32,20 @@ class Setup:
     validator: Validator | None
     weights: Weights
 
+    def load_scorers(self, *, for_sites: bool) -> None:
+        """A scorer that cannot load should say so before there is a run."""
+        if self.validator:
+            self.validator.scorers()
+        if for_sites and any(release(self.spec, site) != "none" for site in self.simulation.sites.values()):
+            load_scorers(self.spec.evaluation, True, self.job.scorer_paths, choose_device(self.job.compute))
+
 
 def prepare(job: Job) -> Setup:
-    simulation = simulate(job) if is_simulated(job) else Simulation()
+    if job.tensorboard:
+        check_tensorboard()
+    if job.pooled and not is_simulated(job):
+        raise InputError("`pooled` needs every site's files in one place. Give each site its files, or remove it.")
+    simulation = simulate(job)
     spec = job.spec(list(simulation.sites))
     accounts = {name: _rehearse(spec, site) for name, site in simulation.sites.items()}
     if job.validation and job.validation.file in simulation.digests:

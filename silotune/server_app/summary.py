@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from importlib.metadata import version
 
 from silotune import __version__
+from silotune.eval.fairness import by_group, spreads
 from silotune.privacy.statement import guarantee
 from silotune.schema.job import Job
-from silotune.schema.messages import Scores
+from silotune.schema.metrics import Scores
 from silotune.schema.run import Manifest, Progress, SiteSummary, Status, Summary
 from silotune.strategies import SiteFedAvg
 
@@ -37,16 +38,23 @@ def summarise(
         status=status,
         model=job.model,
         task=job.task,
+        simulated=manifest.simulated,
         rounds=len(history),
         best_round=progress.best_round,
         seconds=round(sum(result.seconds for result in history), 3),
         validation=history[(progress.best_round or len(history)) - 1].validation if history else None,
         sites=sites,
+        fairness=spreads(scores),
+        group_fairness=spreads(by_group(scores)),
+        scorers=job.evaluation.also(*(table.metric for table in (job.feedback, job.validation) if table)).scorers(),
         shared_records=manifest.shared_records,
         caveats=caveats(job, manifest, sites),
-        versions={"silotune": __version__}
-        | {name: version(name) for name in ("flwr", "torch", "transformers", "opacus")},
+        versions=versions(),
     )
+
+
+def versions() -> dict[str, str]:
+    return {"silotune": __version__} | {name: version(name) for name in ("flwr", "torch", "transformers", "opacus")}
 
 
 def caveats(job: Job, manifest: Manifest, sites: Mapping[str, SiteSummary]) -> list[str]:
@@ -54,9 +62,11 @@ def caveats(job: Job, manifest: Manifest, sites: Mapping[str, SiteSummary]) -> l
     if job.privacy.mechanism != "dp-sgd":
         return []
     found = []
+    if manifest.simulated:
+        found.append("Simulated sites share passes between rows, which trusts the server not to craft its weights.")
     if not all(site.size_declared for site in sites.values()):
         found.append("A simulated site with no `size` uses its true number of units, which is then treated as public.")
-    if any(site.metrics for site in sites.values()):
+    if any(site.metrics and not site.metrics.noise for site in sites.values()):
         found.append(
             "Scores on the sites' held-out files are exact. The guarantee does not cover anyone in those files."
         )

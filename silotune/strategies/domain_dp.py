@@ -1,15 +1,18 @@
 """FedMentor (Sarwar and Dipta, arXiv 2509.14275), rebuilt on DP-SGD at the sites."""
 
+import logging
 from collections.abc import Iterable, Mapping
 
 from flwr.app import Message, MetricRecord
 
-from silotune.eval.scores import signed
+from silotune.eval.fairness import by_group, spreads
 from silotune.schema.errors import InputError
-from silotune.schema.messages import Scores
+from silotune.schema.metrics import Scores, signed
 from silotune.schema.settings import Feedback
 from silotune.schema.spec import JobSpec
 from silotune.strategies.fedavg import SiteFedAvg
+
+log = logging.getLogger(__name__)
 
 
 class DomainDPFedAvg(SiteFedAvg):
@@ -38,14 +41,19 @@ class DomainDPFedAvg(SiteFedAvg):
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         means = super().aggregate_evaluate(server_round, replies)
-        if self.feedback and self.feedback.source == "sites" and means and server_round > 0:
-            self._react(self.feedback, means.get(self.feedback.metric))
+        if self.feedback and self.feedback.source == "sites" and self.scores and server_round > 0:
+            self._react(self.feedback, self.scores)
         return means
 
     def observe(self, validation: Scores) -> None:
         if self.feedback and self.feedback.source == "validation":
-            self._react(self.feedback, getattr(validation, self.feedback.metric))
+            self._react(self.feedback, {"validation": validation})
 
-    def _react(self, feedback: Feedback, proxy: object) -> None:
-        if isinstance(proxy, float) and signed(proxy, feedback.metric) < signed(feedback.threshold, feedback.metric):
+    def _react(self, feedback: Feedback, scores: Mapping[str, Scores]) -> None:
+        found = spreads(by_group(scores) if feedback.over == "groups" else scores).get(feedback.metric)
+        if found is None:
+            log.warning("Feedback has no %s over %s, so the noise stays as it is.", feedback.metric, feedback.over)
+            return
+        margin = getattr(found, feedback.statistic) - feedback.threshold
+        if margin > 0 if feedback.statistic == "spread" else signed(margin, feedback.metric) < 0:
             self.noise_factor = max(feedback.floor, self.noise_factor * feedback.factor)

@@ -9,8 +9,10 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
+from silotune.eval.fairness import spreads
 from silotune.schema.errors import RunError
-from silotune.schema.messages import Account, Evaluated, Request, Scores, Trained
+from silotune.schema.messages import Account, Evaluated, Request, Trained
+from silotune.schema.metrics import Scores
 from silotune.schema.run import SiteRound, StrategyState
 from silotune.schema.spec import JobSpec
 from silotune.strategies import roster, wire
@@ -88,22 +90,20 @@ class SiteFedAvg(Strategy):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         every = self.spec.server.evaluate_every
-        due = config.get("always") or server_round == self.spec.rounds or (every and server_round % every == 0)
+        final = bool(config.get("final")) or server_round == self.spec.rounds
+        due = final or (every and server_round % every == 0)
         names = [name for name, member in self.members.items() if due and member.enrolled.evaluates]
-        return self._ask(MessageType.EVALUATE, names, server_round, arrays)
+        return self._ask(MessageType.EVALUATE, names, server_round, arrays, final)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         self.scores = {}
         for name, outcome in outcomes(self._sent, replies).items():
             if isinstance(outcome.answer, Evaluated):
                 self.scores[name] = outcome.answer.scores
+                self.accounts[name] = outcome.answer.account or self.accounts[name]
             else:
                 log.warning("Round %d has no score from site '%s': %s.", server_round, name, outcome.fault)
-        means = MetricRecord()
-        for metric in ("loss", "accuracy", "macro_f1"):
-            if values := [value for s in self.scores.values() if (value := getattr(s, metric)) is not None]:
-                means[metric] = float(np.mean(values))
-        return means or None
+        return MetricRecord({metric: spread.mean for metric, spread in spreads(self.scores).items()}) or None
 
     def summary(self) -> None:
         log.info("%s with %s over %d sites.", type(self).__name__, self.spec.privacy.mechanism, len(self.spec.budgets))
@@ -122,8 +122,8 @@ class SiteFedAvg(Strategy):
         self.noise_factor, self.retired = state.noise_factor, set(state.retired)
         self._optimizer = ServerOptimizer(self.spec.server, state.server_steps, tensors)
 
-    def _ask(self, kind: str, names: list[str], round_: int, arrays: ArrayRecord) -> list[Message]:
-        request = Request(run=self.run, spec=self.spec, round=round_, noise_factor=self.noise_factor)
+    def _ask(self, kind: str, names: list[str], round_: int, arrays: ArrayRecord, final: bool = False) -> list[Message]:
+        request = Request(run=self.run, spec=self.spec, round=round_, noise_factor=self.noise_factor, final=final)
         self._sent = {name: self.members[name].address.message(kind, request, arrays) for name in names}
         return list(self._sent.values())
 

@@ -172,15 +172,7 @@ class Architecture:
 
     @property
     def longest_input(self) -> int:
-        config = self.config.get_text_config()
-        # Past this length, some rotary schemes rescale for the longest row that they have seen, coupling the rows.
-        rope = getattr(config, "rope_parameters", None) or {}
-        unscaled = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
-        positions = unscaled or getattr(config, "max_position_embeddings", None) or 2**31
-        # RoBERTa and its kin count positions from just after the padding token.
-        table = getattr(getattr(self.skeleton.base_model, "embeddings", None), "position_embeddings", None)
-        reserved = getattr(table, "padding_idx", None)
-        return positions if reserved is None else positions - reserved - 1
+        return hub.positions(self.skeleton)
 
 
 @lru_cache(maxsize=4)

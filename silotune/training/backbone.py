@@ -33,7 +33,8 @@ class Backbone:
         self.architecture = architecture
         self.device = hardware.choose_device(compute)
         self.dtype = hardware.choose_dtype(compute, self.device)
-        self.max_tokens = hardware.choose_tokens(compute, self.device)
+        width = getattr(architecture.config.get_text_config(), "hidden_size", 1) * architecture.depth
+        self.max_tokens = hardware.choose_tokens(compute, self.device, width)
         self.board = Switchboard(self.device)
         self.model = assemble(architecture, compute, self.device, self.dtype, self.board)
         self._checkpointing = compute.checkpointing

@@ -29,9 +29,10 @@ def choose_dtype(compute: Compute, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if fast else torch.float32
 
 
-def choose_tokens(compute: Compute, device: torch.device) -> int:
-    """A CPU is fastest when a pass stays in its caches, and a GPU when there are few passes."""
-    return compute.micro_batch_tokens or (16384 if device.type == "cuda" else 1024)
+def choose_tokens(compute: Compute, device: torch.device, width: int) -> int:
+    """A GPU is fastest with few passes. A CPU gains nothing from long ones, so there a pass is held to about a
+    gigabyte of activations. `width` is the model's hidden size times its depth."""
+    return compute.micro_batch_tokens or (16384 if device.type == "cuda" else min(1024, max(256, 10**7 // width)))
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -35,7 +35,7 @@ def quiet() -> Iterator[None]:
 
 
 @contextmanager
-def _loading(source: str, what: str) -> Iterator[None]:
+def loading(source: str, what: str) -> Iterator[None]:
     """Turn the library's many errors into one."""
     try:
         with quiet():
@@ -43,17 +43,20 @@ def _loading(source: str, what: str) -> Iterator[None]:
     except (InputError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)[:240].rstrip(".")
         where = "the folder" if Path(source).is_dir() else "the id or folder name, and the network,"
         raise InputError(
-            f"Cannot load {what} of the model '{source}': {cause}. Check {where} and that the model has "
-            "safetensors weights and needs no code of its own."
+            f"Cannot load {what} of the model '{source}': {first_line(error)}. Check {where} and that the model "
+            "has safetensors weights and needs no code of its own."
         ) from None
+
+
+def first_line(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:240].rstrip(".")
 
 
 @lru_cache(maxsize=4)
 def load_tokenizer(source: str) -> Any:
-    with _loading(source, "the tokenizer"):
+    with loading(source, "the tokenizer"):
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise ValueError("it has no vocabulary")
@@ -63,7 +66,7 @@ def load_tokenizer(source: str) -> Any:
 
 
 def load_config(source: str, task: Task, labels: int) -> Any:
-    with _loading(source, "the configuration"):
+    with loading(source, "the configuration"):
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
     if config.is_encoder_decoder:
         raise InputError(
@@ -80,13 +83,13 @@ def load_config(source: str, task: Task, labels: int) -> Any:
 
 def skeleton(source: str, config: Any, task: Task) -> torch.nn.Module:
     """The model's modules and shapes, with no weights."""
-    with _loading(source, f"a {task} form"), torch.device("meta"):
+    with loading(source, f"a {task} form"), torch.device("meta"):
         return _auto_class(task).from_config(config, trust_remote_code=False)
 
 
 def load_model(source: str, config: Any, task: Task, dtype: torch.dtype, **options: Any) -> tuple[Any, set[str]]:
     """The frozen model, and the names of the weights that the checkpoint did not supply."""
-    with _loading(source, "the weights"):
+    with loading(source, "the weights"):
         model, report = _auto_class(task).from_pretrained(
             source,
             config=config,
@@ -100,6 +103,39 @@ def load_model(source: str, config: Any, task: Task, dtype: torch.dtype, **optio
     # Evaluation mode turns dropout off. Masks from a shared generator would let one unit shift all the others'.
     model.eval().requires_grad_(False)
     return model, set(report["missing_keys"]) | {entry[0] for entry in report["mismatched_keys"]}
+
+
+def load_whole(auto_class: Any, source: str, config: Any, optional: str | tuple[()] = ()) -> Any:
+    """A model to score with, in fp32. Only weights whose names start with `optional` may be absent."""
+    model, report = auto_class.from_pretrained(
+        source,
+        config=config,
+        dtype=torch.float32,
+        use_safetensors=True,
+        trust_remote_code=False,
+        output_loading_info=True,
+    )
+    if random := sorted(name for name in report["missing_keys"] if not name.startswith(optional)):
+        raise InputError(f"The checkpoint of '{source}' lacks weights such as {random[0]}. Name one trained for this.")
+    return model.eval().requires_grad_(False)
+
+
+def positions(model: Any) -> int:
+    """The most tokens that a model takes."""
+    config = model.config.get_text_config()
+    # Past this length, some rotary schemes rescale for the longest row that they have seen, coupling the rows.
+    rope = getattr(config, "rope_parameters", None) or {}
+    unscaled = rope.get("original_max_position_embeddings") if rope.get("rope_type") == "longrope" else None
+    most = unscaled or getattr(config, "max_position_embeddings", None) or 2**31
+    # RoBERTa and its kin count positions from just after the padding token.
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    reserved = getattr(table, "padding_idx", None)
+    return most if reserved is None else most - reserved - 1
+
+
+def longest_input(model: Any, tokenizer: Any) -> int:
+    """A tokenizer that states no limit has 10**30 for one."""
+    return min(positions(model), tokenizer.model_max_length)
 
 
 def _auto_class(task: Task) -> Any:

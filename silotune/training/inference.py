@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from transformers import GenerationConfig
 
-from silotune.data.record import Example
+from silotune.data.record import Example, Record
+from silotune.data.tokens import Encoder
 from silotune.training.architecture import Weights
 from silotune.training.classifier import Classifier
 from silotune.training.language import LanguageModel
@@ -14,7 +15,7 @@ from silotune.training.learner import Learner
 from silotune.training.packing import MicroBatch, spans
 from silotune.training.weights import flatten
 
-_GENERATED_ROWS = 32
+_GENERATED_ROWS = 256
 
 
 def class_logits(learner: Learner, weights: Weights, examples: Sequence[Example]) -> np.ndarray:
@@ -32,6 +33,12 @@ def token_losses(learner: Learner, weights: Weights, examples: Sequence[Example]
         return objective.token_losses(batch, learner.cache).cpu().split([len(e.targets) for e in batch.examples])
 
     return [row.numpy() for row in _by_row(learner, weights, examples, losses)]
+
+
+def prompts_for(learner: Learner, encoder: Encoder, records: Sequence[Record], max_new_tokens: int) -> list[Example]:
+    """Cut so that the answer fits the model too."""
+    room = learner.architecture.longest_input - encoder.max_length
+    return encoder.prompts(records, reserve=max(0, max_new_tokens - room))
 
 
 @torch.no_grad()

@@ -13,26 +13,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from silotune.cli.main import main
 from silotune.client_app import work
 from tests import jobs
 
 SILOTUNE = str(Path(sys.executable).with_name("silotune"))
-
-
-@pytest.fixture
-def command(monkeypatch, capsys, tmp_path):
-    """Run the command line in this process, and give its exit code, output and errors."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["silotune", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit_:
-            main()
-        return exit_.value.code, *capsys.readouterr()
-
-    return run
 
 
 @pytest.fixture

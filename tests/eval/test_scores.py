@@ -1,22 +1,109 @@
-import math
-
 import numpy as np
 import pytest
+from scipy.special import expit, softmax
+from sklearn import metrics
 
-from silotune.eval.scores import multi_label, single_label
+from silotune.data.partition import spread_over_units
+from silotune.data.record import Record
+from silotune.eval.fairness import by_group, spreads
+from silotune.eval.measures import multi_label, single_label
+from silotune.eval.scores import resample, score
+from silotune.schema.metrics import Figures, Scores
+
+LABELS = list("abcd")
 
 
-def test_single_label_scores_and_the_majority_baseline():
-    logits = np.log([[0.8, 0.2], [0.8, 0.2], [0.2, 0.8], [0.2, 0.8]])
-    scores = single_label(logits, np.array([0, 0, 0, 1]))
-    assert (scores.accuracy, scores.majority_accuracy) == (0.75, 0.75)
-    assert scores.macro_f1 == pytest.approx((4 / 5 + 2 / 3) / 2)
-    assert scores.majority_macro_f1 == pytest.approx(6 / 7 / 2)
-    assert scores.loss == pytest.approx(-(3 * math.log(0.8) + math.log(0.2)) / 4)
+def classified(truth, logits, units=None, groups=None):
+    records = [
+        Record(row, str(units[row] if units else row), label=int(label), group=groups and groups[row])
+        for row, label in enumerate(truth)
+    ]
+    return single_label(records, np.array(logits, dtype="f"), LABELS[: np.shape(logits)[1]])
 
 
-def test_a_label_is_scored_only_on_the_rows_that_have_it():
-    logits = np.array([[1.0, 1.0, 1.0], [-1.0, 1.0, 1.0], [1.0, -1.0, 1.0]])
-    scores = multi_label(logits, np.array([[1, 0, -1], [0, 1, -1], [-1, 1, -1]]), ["a", "b", "c"])
-    assert {label: each.accuracy for label, each in scores.labels.items()} == pytest.approx({"a": 1, "b": 1 / 3})
-    assert scores.macro_f1 == pytest.approx((1 + 0.25) / 2)
+@pytest.mark.parametrize("classes", [2, 4])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_classification_metrics_equal_those_of_scikit_learn(classes, weighted):
+    chance = np.random.default_rng(classes)
+    truth = chance.integers(classes, size=200)
+    # Each row of logits occurs twice, so that there are ties.
+    logits = np.tile(chance.normal(size=(100, classes)) + np.eye(classes)[truth[:100]], (2, 1)).astype("f")
+    weights = chance.integers(4, size=200) if weighted else np.ones(200)
+    ours = {key: value[0] for key, value in classified(truth, logits).figures(weights[None].astype(float)).items()}
+    chances, said, options = softmax(logits.astype(float), axis=1), logits.argmax(1), {"sample_weight": weights}
+    commonest = np.full(200, np.bincount(truth, weights).argmax())
+    assert ours == pytest.approx(
+        {
+            "accuracy": metrics.accuracy_score(truth, said, **options),
+            "macro_f1": metrics.f1_score(truth, said, average="macro", **options),
+            "auroc": metrics.roc_auc_score(
+                truth, chances[:, 1] if classes == 2 else chances, multi_class="ovr", **options
+            ),
+            "loss": metrics.log_loss(truth, chances, **options),
+            "majority_accuracy": metrics.accuracy_score(truth, commonest, **options),
+            "majority_macro_f1": metrics.f1_score(truth, commonest, average="macro", **options),
+        }
+    )
+
+
+def test_each_label_equals_scikit_learn_on_the_rows_that_have_it():
+    chance = np.random.default_rng(0)
+    flags, logits = chance.integers(-1, 2, size=(150, 3)), chance.normal(size=(150, 3))
+    flags[:, 2] = -1
+    records = [Record(row, str(row), flags=tuple(each)) for row, each in enumerate(flags)]
+    scores = score(multi_label(records, logits + flags, LABELS[:3]), "north")
+    assert list(scores.labels) == ["a", "b"]
+    for column, ours in enumerate(scores.labels.values()):
+        rows = flags[:, column] >= 0
+        truth, values = flags[rows, column], (logits + flags)[rows, column]
+        assert ours.measured() == pytest.approx(
+            {
+                "macro_f1": metrics.f1_score(truth, values > 0, average="macro"),
+                "accuracy": metrics.accuracy_score(truth, values > 0),
+                "auroc": metrics.roc_auc_score(truth, values),
+            }
+        )
+    assert scores.auroc == pytest.approx(np.mean([each.auroc for each in scores.labels.values()]))
+    assert scores.loss == pytest.approx(metrics.log_loss(flags[flags >= 0], expit(logits + flags)[flags >= 0]))
+
+
+def test_what_the_rows_do_not_define_is_absent_and_not_zero():
+    one_class = score(classified([0, 0, 0], [[1, 0, 0]] * 3), "north")
+    assert (one_class.macro_f1, one_class.auroc) == (1.0, None)
+    assert score(classified([], np.zeros((0, 2))), "north") == Scores()
+    assert score(classified([0, 1], [[1, 0]] * 2, units=["p", "p"]), "north").intervals == {}
+    assert score(classified([0, 1], [[np.nan, 0]] * 2), "north").loss is None
+
+
+def test_an_interval_has_the_binomial_width_and_copies_of_a_patients_rows_do_not_narrow_it():
+    truth, logits = [0] * 300 + [1] * 100, [[1, 0]] * 400
+    low, high = score(classified(truth, logits), "north").intervals["accuracy"]
+    margin = 1.96 * (0.75 * 0.25 / 400) ** 0.5
+    assert (low, high) == pytest.approx((0.75 - margin, 0.75 + margin), abs=0.006)
+    copied = classified(truth * 9, logits * 9, units=list(range(400)) * 9)
+    assert score(copied, "north").intervals["accuracy"] == pytest.approx((low, high))
+
+
+def test_two_models_share_their_resamplings():
+    truth = [0, 1] * 50
+    always, never = (resample(classified(truth, [row] * 100), "north")["accuracy"] for row in ([1, 0], [0, 1]))
+    assert always.std() > 0.03
+    assert np.allclose(always + never, 1)
+
+
+def test_groups_and_the_worst_of_them():
+    scores = score(classified([0, 0, 0, 1], [[1, 0]] * 4, groups=["x", "x", "y", "y"]), "north")
+    assert {name: group.accuracy for name, group in scores.groups.items()} == {"x": 1.0, "y": 0.5}
+    found = spreads(by_group({"north": scores}))["accuracy"]
+    assert (found.mean, found.worst, found.worst_at, found.spread) == (0.75, 0.5, "north: y", 0.5)
+
+
+def test_the_worst_loss_or_toxicity_is_the_highest():
+    found = spreads({"a": Figures(loss=1.0, toxicity=0.3, safe_rate=0.7), "b": Figures(loss=2.0, safe_rate=0.9)})
+    assert {metric: each.worst_at for metric, each in found.items()} == {"loss": "b", "toxicity": "a", "safe_rate": "a"}
+
+
+def test_answers_are_spread_over_units():
+    records = [Record(row, "large" if row < 50 else str(row)) for row in range(55)]
+    assert len({records[at].unit for at in spread_over_units(records, 6)}) == 6
+    assert spread_over_units(records, 99) == list(range(55))

@@ -24,9 +24,9 @@ def epsilon_by(accountant, events):
 @pytest.mark.parametrize(("rate", "steps"), [(0.004, 300), (0.2, 40), (1.0, 5)])
 def test_an_independent_accountant_confirms_the_calibration(epsilon, rate, steps):
     terms = calibrate(epsilon, DELTA, rate, steps, 1.0, AMPLE, [])
-    at_our_order = epsilon_by(dp_accounting.rdp.RdpAccountant([terms.filter.order]), [terms.event])
+    at_our_order = epsilon_by(dp_accounting.rdp.RdpAccountant([terms.filter.order]), terms.events)
     assert 0.97 * epsilon < at_our_order <= epsilon
-    assert epsilon_by(dp_accounting.pld.PLDAccountant(value_discretization_interval=1e-3), [terms.event]) <= epsilon
+    assert epsilon_by(dp_accounting.pld.PLDAccountant(value_discretization_interval=1e-3), terms.events) <= epsilon
 
 
 def test_a_filter_admits_uneven_steps_up_to_its_budget_and_no_further():
@@ -46,9 +46,9 @@ def test_noise_satisfies_the_lifetime_filter_too():
     lifetime = lifetime_filter(3.0, DELTA)
     alone = calibrate(2.0, DELTA, 0.01, 100, 1.0, AMPLE, [])
     both = calibrate(2.0, DELTA, 0.01, 100, 1.0, lifetime, [])
-    assert lifetime.used([alone.event]) > 1
-    assert lifetime.used([both.event]) <= 1
-    assert both.filter.used([both.event]) <= 1
+    assert lifetime.used(alone.events) > 1
+    assert lifetime.used(both.events) <= 1
+    assert both.filter.used(both.events) <= 1
 
 
 @pytest.mark.parametrize("rate", [0.01, 0.2])
@@ -69,7 +69,7 @@ def test_a_nearly_spent_lifetime_refuses_rather_than_drowning_a_job_in_noise():
     lifetime = lifetime_filter(2.0, DELTA)
     first = calibrate(1.95, DELTA, 0.2, 40, 1.0, lifetime, [])
     with pytest.raises(RefusalError, match="lifetime budget is used"):
-        calibrate(2.0, DELTA, 0.2, 40, 1.0, lifetime, [first.event])
+        calibrate(2.0, DELTA, 0.2, 40, 1.0, lifetime, first.events)
 
 
 def test_a_step_is_never_free():

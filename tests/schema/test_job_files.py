@@ -71,6 +71,7 @@ def test_however_a_job_file_was_saved(path, encoding, newline):
         *("privacy.epsilon", "privacy.delta", "privacy.clip_norm", "privacy.max_rows_per_unit", "privacy.scales.a"),
         *("sites.north.epsilon", "sites.north.size", "sites.north.lifetime_epsilon", "domains.psychiatry.epsilon"),
         *("training.batch_size", "training.local_steps", "rounds", "feedback.floor", "feedback.factor"),
+        "evaluation.budget_share",
     ],
 )
 def test_every_privacy_field_of_a_job_refuses_senseless_values(path, key, value):
@@ -109,6 +110,11 @@ def test_every_privacy_field_of_a_site_refuses_senseless_values(tmp_path, key, v
         (["feedback.threshold=0.5"], "needs a score"),
         (["data.unit_pattern=("], "not a regular expression"),
         (["format=2"], "`format`"),
+        (["pooled=true"], "baseline with no privacy"),
+        (['evaluation.metrics=["rouge_l"]'], "generates no answers"),
+        (["validation=v.csv", "validation.metric=toxicity"], "has no toxicity"),
+        (["validation=v.csv", "feedback={threshold=1, statistic='worst'}"], "no worst over sites"),
+        (["validation=v.csv", "feedback={threshold=1, over='groups'}"], "needs a column"),
     ],
 )
 def test_a_mistake_is_named_with_its_fix(path, overrides, message):
@@ -142,3 +148,9 @@ def test_a_data_set_protects_the_unit_of_its_population(tmp_path, override, fix)
 def test_a_class_weight_cannot_overflow_a_gradient(path, weight):
     with pytest.raises(InputError, match="class_weights"):
         load_job(path, overrides=[f"training.class_weights={{1={weight}}}"])
+
+
+def test_data_sets_cannot_be_pooled_under_a_guarantee(tmp_path):
+    (tmp_path / "site.toml").write_text(SITE)
+    with pytest.raises(InputError, match="pooled_with"):
+        load_toml(tmp_path / "site.toml", Site, ['datasets.default.pooled_with=["default"]'])

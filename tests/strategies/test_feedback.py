@@ -8,7 +8,8 @@ import pytest
 
 import silotune
 from silotune.schema.messages import Reply
-from silotune.strategies import wire
+from silotune.schema.metrics import Figures, Scores
+from silotune.strategies import DomainDPFedAvg, wire
 from tests import jobs
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_server_app.py"
@@ -112,3 +113,35 @@ def test_the_strategy_works_in_a_server_app_of_ones_own(tmp_path, model_of):
     answers = [wire.unpack(reply.content, Reply)[0].answer for reply in grid.replies]
     events = [answer for answer in answers if answer.kind == "trained"][-1].account.events
     assert events[1].noise_multiplier == pytest.approx(0.9 * events[0].noise_multiplier)
+
+
+@pytest.mark.parametrize(
+    ("feedback", "fires"),
+    [
+        ({"metric": "bertscore", "threshold": 0.75}, False),
+        ({"metric": "bertscore", "threshold": 0.75, "statistic": "worst"}, True),
+        ({"metric": "bertscore", "threshold": 0.1, "statistic": "spread"}, True),
+        ({"metric": "bertscore", "threshold": 0.3, "statistic": "spread"}, False),
+        ({"metric": "bertscore", "threshold": 0.6, "statistic": "worst", "over": "groups"}, True),
+        ({"metric": "toxicity", "threshold": 0.25}, False),
+        ({"metric": "toxicity", "threshold": 0.25, "statistic": "worst"}, True),
+        ({"metric": "safe_rate", "threshold": 0.99}, False),
+    ],
+)
+def test_any_metric_and_its_fairness_can_drive_feedback(tmp_path, model_of, feedback, fires):
+    job = silotune.load_job(
+        jobs.write_generation_job(tmp_path, model_of("qwen2"), feedback=feedback | {"source": "sites"})
+    )
+    assert job.spec().evaluation.each_round == [feedback["metric"]]
+    strategy = DomainDPFedAvg(job.spec(), job.feedback)
+    north = Scores(bertscore=0.9, toxicity=0.1, groups={"young": Figures(bertscore=0.5)})
+    strategy._react(job.feedback, {"north": north, "south": Scores(bertscore=0.7, toxicity=0.3)})
+    assert strategy.noise_factor == (0.9 if fires else 1.0)
+
+
+@pytest.mark.parametrize("source", ["sites", "validation"])
+def test_feedback_on_generated_answers_in_a_whole_run(tmp_path, model_of, source):
+    feedback = {"metric": "rouge_l", "threshold": ALWAYS, "source": source, "floor": 0.9}
+    job = jobs.write_generation_job(tmp_path, model_of("qwen2"), feedback=feedback, validation="public.csv", rounds=3)
+    first, second, *_ = silotune.run(job, out=tmp_path / "run").summary.sites["north"].privacy.events
+    assert second.noise_multiplier == pytest.approx(0.9 * first.noise_multiplier)

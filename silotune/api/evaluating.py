@@ -1,0 +1,89 @@
+"""Scoring a trained adapter on files that are on this machine."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from silotune.data.record import Record
+from silotune.data.records import to_records
+from silotune.data.table import locate, read_table
+from silotune.schema.errors import InputError
+from silotune.schema.files import apply_overrides, describe, load_json, save_json
+from silotune.schema.job import Job
+from silotune.schema.run import AdapterInfo, Evaluation, Summary
+from silotune.server_app.folder import RunFolder, held
+from silotune.server_app.jobs import as_document, load_job
+from silotune.server_app.shares import check_groups
+from silotune.server_app.simulation import simulate
+from silotune.studies.evaluation import Examiner, held_out
+from silotune.training.adapter import find_adapter, load_info, load_weights
+from silotune.training.architecture import Architecture
+
+_FILE = "file"
+
+
+def evaluate(
+    run: str | Path,
+    file: str | Path | None = None,
+    *,
+    job: str | Path | None = None,
+    data_root: str | Path | None = None,
+    overrides: Sequence[str] = (),
+    model: str | None = None,
+) -> Evaluation:
+    """Score a run folder or an adapter folder, with intervals and fairness. The scores are exact, and not charged.
+
+    The rows are those of `file`, or else the held-out files of `job`, or else those of the run's own job. In the last
+    case the result is also saved in the run folder, and shown in its report. `overrides` are `key.path=value`, and
+    `model` says where the base model is, if it has moved.
+    """
+    if data_root and not job:
+        raise InputError("--data-root applies to a job file's relative paths. Name that file with --job.")
+    adapter = find_adapter(Path(run))
+    info, folder = load_info(adapter), RunFolder(adapter.absolute().parent)
+    source = job or (folder.job if folder.manifest.is_file() else None)
+    if file is not None:
+        given = _for_a_file(load_job(source, data_root) if source else None, info, overrides)
+    elif source:
+        given = load_job(source, data_root, overrides)
+    else:
+        raise InputError(f"{adapter} is an adapter without its job. Name a FILE to score it on, or a job with --job.")
+    trained = info.recipe
+    if (given.task, given.labels) != (trained.task, trained.labels):
+        raise InputError(f"The adapter is for {trained.task} with the labels {trained.labels}. Give the job the same.")
+
+    scoring = given.evaluation
+    if trained.task == "generation" and not scoring.wanted():
+        scoring = scoring.model_copy(update={"metrics": ["rouge_l"]})
+    shape = {"model": model or trained.model, "lora": trained.lora, "training": trained.training, "evaluation": scoring}
+    given = given.model_copy(update=shape)
+    sites = held_out(simulate(given)) if file is None else {_FILE: _read(locate(str(file), Path.cwd()), given)}
+    weights, examiner = load_weights(adapter, Architecture.of(given)), Examiner(given)
+    evaluation = examiner.evaluation({name: examiner.measure(weights, records) for name, records in sites.items()})
+    if file is None and job is None:
+        with held(folder.path):
+            save_json(folder.evaluation, evaluation)
+            folder.write_report(load_json(folder.summary, Summary))
+    return evaluation
+
+
+def _for_a_file(job: Job | None, info: AdapterInfo, overrides: Sequence[str]) -> Job:
+    """The file is read like the first site's, or with no job as the adapter's inputs were."""
+    document: dict[str, Any] = info.recipe.model_dump()
+    if job:
+        document |= {key: as_document(job)[key] for key in ("evaluation", "scorer_paths", "compute")}
+    columns = job.first_columns if job else info.columns
+    document |= {"data": columns.model_dump(exclude_unset=True), "sites": {_FILE: {}}}
+    try:
+        return Job.model_validate(apply_overrides(document, overrides))
+    except ValidationError as error:
+        raise InputError(describe(error)) from None
+
+
+def _read(source: str, job: Job) -> list[Record]:
+    columns = job.first_columns
+    records = to_records(read_table(source, columns), columns, job.task, job.labels, strict=True).records
+    check_groups(source, records)
+    return records

@@ -1,0 +1,78 @@
+"""Scores that a site can release under differential privacy: bounded sums over units, with Gaussian noise.
+
+A unit adds the mean of its rows' tallies, as one vector. The plan clips that vector, so the guarantee does not rest on
+the bounds here being right. Counts are among the sums, since the true number of units is private too.
+"""
+
+import logging
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from silotune.data.record import Example
+from silotune.eval.judge import Judge
+from silotune.eval.measures import FLAGS, Tallies, figures
+from silotune.eval.scores import to_scores
+from silotune.privacy.plan import Plan
+from silotune.schema.metrics import Scores
+from silotune.schema.spec import Recipe
+from silotune.training.architecture import Weights
+from silotune.training.learner import Unit
+
+log = logging.getLogger(__name__)
+
+MAX_LOSS = 5.0
+"""A row's loss counts for no more than this."""
+
+
+def unit_norm(recipe: Recipe, final: bool, labels: Sequence[str]) -> float:
+    """The longest that a unit's vector can be. A mean takes two places of at most 1; a wrong class marks two."""
+    marks = {"classification": 2, "multi-label": len(labels), "generation": 0}[recipe.task]
+    return math.sqrt(marks + 2 * (1 + len(recipe.evaluation.wanted(final))))
+
+
+def noisy_scores(judge: Judge, weights: Weights, units: Sequence[Unit], plan: Plan, labels: Sequence[str]) -> Scores:
+    """`labels` are those that the site supervises. The data reaches the result only through `plan.release`."""
+    layout = {key: rows.shape[1:] for key, rows in judge.measure(weights, []).tallies.items()}
+    sizes = [math.prod(shape) for shape in layout.values()]
+    released = plan.release(clipped_total(judge, weights, plan.sample(units), plan, sum(sizes))).double().numpy()
+
+    parts = np.split(released.clip(min=0), np.cumsum(sizes)[:-1])
+    totals = {key: part.reshape(1, *shape) for (key, shape), part in zip(layout.items(), parts, strict=True)}
+    everyone = judge.learner.recipe.labels
+    if FLAGS in totals:
+        totals[FLAGS][:, [label not in labels for label in everyone]] = 0.0
+    found = {key: value.clip(max=1.0) for key, value in figures(totals, everyone).items()}
+    found["loss"] *= MAX_LOSS
+    count = max(1.0, float(totals["loss"][0, 1]))
+    return to_scores(found, everyone).model_copy(update={"noise": plan.noise_deviation / count})
+
+
+def clipped_total(judge: Judge, weights: Weights, units: Sequence[Unit], plan: Plan, size: int) -> torch.Tensor:
+    def vectors(rows: Sequence[Example]) -> torch.Tensor:
+        return _bounded(judge.measure(weights, rows, every_answer=True).tallies)
+
+    def share(unit: torch.Tensor) -> torch.Tensor:
+        return plan.reduce(unit.mean(0, keepdim=True), torch.ones(1))
+
+    total = torch.zeros(size, dtype=torch.float64)
+    if not judge.learner.isolated:
+        for block in vectors([row for unit in units for row in unit]).split(list(map(len, units))) if units else ():
+            total += share(block)
+        return total
+    # As in training, neither rounding nor an error may tie one unit to another.
+    for unit in units:
+        try:
+            total += share(torch.cat([vectors([row]) for row in unit]))
+        except Exception:
+            log.exception("A unit could not be scored, and counts as zero.")
+    return total
+
+
+def _bounded(tallies: Tallies) -> torch.Tensor:
+    total, count = tallies["loss"].T
+    loss = np.column_stack([total / np.maximum(count, 1) / MAX_LOSS, count > 0])
+    columns = [rows.reshape(len(rows), -1) for rows in (tallies | {"loss": loss}).values()]
+    return torch.from_numpy(np.hstack(columns).clip(0, 1)).float()

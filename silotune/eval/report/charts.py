@@ -1,0 +1,97 @@
+"""Charts, as images to embed."""
+
+import base64
+import io
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from silotune.schema.study import Estimate
+
+Line = Mapping[int, float]
+"""A value for some of the rounds."""
+
+# Okabe and Ito's colours, with markers as well for pages printed in grey.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_MARKERS = "os^Dv"
+_MOST_NAMED = 14
+_STYLE: Any = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "silotune",
+    "text.parse_math": False,
+    "text.usetex": False,
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+
+
+@dataclass
+class Chart:
+    title: str
+    note: str = ""
+    source: str = ""
+    """A `data:` address. As an image, the SVG can run nothing and fetch nothing."""
+
+
+def lines(
+    title: str,
+    series: Mapping[str, Line],
+    note: str = "",
+    *,
+    events: Sequence[int] = (),
+    level: float | None = None,
+    shares: bool = False,
+) -> Chart:
+    """`events` are rounds to mark, and `level` is a value to mark."""
+    from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+    chart = Chart(title, note)
+    with _axes(chart, 2.9) as axes:
+        for at, (name, line) in enumerate(series.items()):
+            style = {"color": _COLOURS[at % len(_COLOURS)], "marker": _MARKERS[at % len(_MARKERS)], "label": name}
+            crowd = {"color": "#888888", "alpha": 0.4, "marker": "."}
+            axes.plot(list(line), list(line.values()), markersize=4, **crowd if len(series) > _MOST_NAMED else style)
+        for at, event in enumerate(events):
+            axes.axvline(event, color="#777777", linestyle=":", label=None if at else "noise lowered")
+        if level is not None:
+            axes.axhline(level, color="#777777", linestyle="--", linewidth=1)
+        if shares:
+            axes.set_ylim(0, 1.05)
+            axes.yaxis.set_major_formatter(PercentFormatter(1.0))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+        axes.set_xlabel("round")
+        if axes.get_legend_handles_labels()[0]:
+            axes.figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    return chart
+
+
+def ranges(title: str, estimates: Mapping[str, Estimate], note: str = "") -> Chart:
+    chart = Chart(title, note)
+    with _axes(chart, max(2.9, 0.3 * len(estimates))) as axes:
+        for at, (name, each) in enumerate(estimates.items()):
+            colour = _COLOURS[name == "job"]
+            axes.plot(each.value, at, "o", color=colour)
+            if each.low is not None:
+                axes.hlines(at, each.low, each.high, color=colour)
+        axes.set_yticks(range(len(estimates)), list(estimates))
+        axes.set_ylim(len(estimates) - 0.5, -0.5)
+    return chart
+
+
+@contextmanager
+def _axes(chart: Chart, height: float) -> Iterator[Any]:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        # The browser draws the text, so it does not matter which scripts this machine's fonts lack.
+        warnings.filterwarnings("ignore", message="(Glyph|Matplotlib currently does not support|constrained_layout)")
+        axes = Figure(figsize=(4.6, height), layout="constrained").subplots()
+        axes.grid(color="#e8e8e8")
+        yield axes
+        svg = io.BytesIO()
+        axes.figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))  # type: ignore[union-attr]
+    chart.source = f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"

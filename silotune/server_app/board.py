@@ -1,0 +1,33 @@
+"""Each round's figures, for TensorBoard."""
+
+import importlib.util
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from silotune.schema.errors import InputError
+from silotune.schema.run import Round
+
+
+def check_tensorboard() -> None:
+    if importlib.util.find_spec("tensorboard") is None:
+        raise InputError('`tensorboard = true` needs that package. Install it with: pip install ".[tensorboard]"')
+
+
+@contextmanager
+def round_log(folder: Path | None, first_round: int) -> Iterator[Callable[[Round], None]]:
+    if folder is None:
+        yield lambda result: None
+        return
+    from torch.utils.tensorboard import SummaryWriter
+
+    def log(result: Round) -> None:
+        scores = {name: site.metrics for name, site in result.sites.items()} | {"(validation)": result.validation}
+        values = {f"{key}/{name}": v for name, each in scores.items() if each for key, v in each.measured().items()}
+        values |= {f"budget_used/{name}": site.budget_used for name, site in result.sites.items() if site.budget_used}
+        for tag, value in (values | {"noise_factor": result.noise_factor, "seconds": result.seconds}).items():
+            writer.add_scalar(tag, value, result.round)
+        writer.flush()
+
+    with SummaryWriter(str(folder), purge_step=first_round) as writer:
+        yield log

@@ -1,0 +1,127 @@
+"""Reading a job's files, and dealing their records to simulated sites.
+
+Whoever runs a simulation holds the data, so here every unusable row is an error, with its text.
+"""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from silotune.data.cells import fold
+from silotune.data.partition import hold_out, partition, take_units
+from silotune.data.record import Record
+from silotune.data.records import supervised, to_records
+from silotune.data.table import read_table
+from silotune.schema.columns import Columns
+from silotune.schema.errors import InputError, nearest
+from silotune.schema.job import Job
+from silotune.schema.metrics import MAX_GROUPS
+
+
+@dataclass(frozen=True)
+class Share:
+    """One site's records, and where they come from."""
+
+    columns: Columns
+    train_file: str
+    test_file: str | None
+    train: list[Record]
+    test: list[Record]
+
+
+@dataclass
+class Files:
+    digests: dict[str, str] = field(default_factory=dict)
+    headers: dict[str, tuple[str, ...]] = field(default_factory=dict)
+
+
+def read_shares(job: Job) -> tuple[dict[str, Share], dict[str, str]]:
+    """Every site's share, and the digest of each file that was read."""
+    files = Files()
+    shares = _split(job, files) if job.split else {name: _own_files(job, name, files) for name in job.sites}
+    shares = {name: _narrow(job, name, share) for name, share in shares.items()}
+    if job.task == "multi-label":
+        _check_labels(job, shares)
+    for name, share in shares.items():
+        check_groups(f"Site '{name}'", share.test)
+    return {name: _spelt_out(job, s, files.headers[s.train_file]) for name, s in shares.items()}, files.digests
+
+
+def check_groups(whose: str, records: list[Record]) -> None:
+    if (count := len({record.group for record in records})) > MAX_GROUPS:
+        raise InputError(
+            f"{whose} has {count:,} groups, above the limit of {MAX_GROUPS}. Set `group` to a coarser column."
+        )
+
+
+def _read(job: Job, source: str | None, columns: Columns, files: Files) -> tuple[list[Record], list[str]]:
+    """The records, and for each its value in the column that the job splits by."""
+    if source is None:
+        return [], []
+    table = read_table(source, columns)
+    files.digests[source], files.headers[source] = table.digest(), table.columns
+    records = to_records(table, columns, job.task, job.labels, strict=True).records
+    if not (job.split and job.split.method == "column" and job.split.column):
+        return records, []
+    as_text = Columns(text=f"{{{job.split.column}}}", map=columns.map)
+    values = to_records(table, as_text, "classification", [], strict=False, labelled=False).records
+    by_row = {record.row: record.text for record in values}
+    return records, [by_row.get(record.row, "") for record in records]
+
+
+def _own_files(job: Job, name: str, files: Files) -> Share:
+    site = job.sites[name]
+    if site.train is None:
+        raise InputError(f"[sites.{name}] has no `train` file. A simulation needs one for each site.")
+    columns, test_file = site.over(job.data), None if job.holdout else site.test
+    train, test = (_read(job, source, columns, files)[0] for source in (site.train, test_file))
+    return Share(columns, site.train, test_file, train, test)
+
+
+def _split(job: Job, files: Files) -> dict[str, Share]:
+    split = job.split
+    assert split is not None
+    columns, test_file = job.data.over(Columns()), None if job.holdout else split.test
+    train, train_values = _read(job, split.train, columns, files)
+    test, test_values = _read(job, test_file, columns, files)
+    dealt = partition(train, test, split, job.data_seed, train_values=train_values, test_values=test_values)
+    for name in job.sites.keys() - dealt.keys():
+        fix = f"Did you mean '{guess}'?" if (guess := nearest(name, dealt)) else f"It makes {list(dealt)[:10]}."
+        raise InputError(f"[sites.{name}] is not one of the sites that [split] makes. {fix}")
+    train_rows, test_rows = ({record.row: record for record in records} for records in (train, test))
+    return {
+        name: Share(columns, split.train, test_file, [train_rows[r] for r in rows], [test_rows[r] for r in held])
+        for name, (rows, held) in dealt.items()
+    }
+
+
+def _narrow(job: Job, name: str, share: Share) -> Share:
+    site, train, test = job.site(name), share.train, share.test
+    if job.holdout:
+        train, test = hold_out(train, job.holdout, job.data_seed)
+    train = take_units(train, site.max_train_units, job.data_seed) if site.max_train_units else train
+    test = take_units(test, site.max_test_units, job.data_seed) if site.max_test_units else test
+    if not train:
+        raise InputError(f"Site '{name}' has no rows to train on. Check its file, the filters and `holdout`.")
+    test_file = share.train_file if job.holdout else share.test_file
+    return replace(share, train=train, test=test, test_file=test_file if test else None)
+
+
+def _check_labels(job: Job, shares: dict[str, Share]) -> None:
+    held = {name: supervised(share.columns, job.labels) for name, share in shares.items()}
+    for label in job.labels:
+        if not any(label in labels for labels in held.values()):
+            raise InputError(f"No site supervises the label '{label}'. Add it to a site's `labels`, or remove it.")
+
+
+def _spelt_out(job: Job, share: Share, header: tuple[str, ...]) -> Share:
+    """A site reads only the columns that its file names, so the reader's defaults are written down for it."""
+    columns, present = share.columns, {fold(name) for name in header}
+    given: dict[str, Any] = {"text": "{text}"}
+    if job.task != "generation":
+        given |= {"label": "label"} if job.task == "classification" else {"labels": job.labels}
+    elif columns.messages or (not (columns.text or columns.prompt or columns.response) and "messages" in present):
+        given = {"messages": "messages"}
+    elif columns.prompt or columns.response or (not columns.text and {"prompt", "response"} <= present):
+        given = {"prompt": "{prompt}", "response": "{response}"}
+    unused = {"label", "labels"} if job.task == "generation" else None
+    return replace(share, columns=Columns(**given | columns.model_dump(exclude=unused, exclude_unset=True)))

@@ -1,0 +1,1 @@
+"""Whatever needs every site's files in one place: exact evaluation, and comparisons."""

@@ -1,0 +1,156 @@
+"""The arms of a comparison. Each is the job with some keys changed, so any of them can also be run by hand."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+from pydantic import ValidationError
+
+from silotune.privacy.budget import batch_size
+from silotune.schema.errors import InputError, nearest
+from silotune.schema.files import describe
+from silotune.schema.job import Job
+from silotune.schema.settings import Scales
+from silotune.server_app.jobs import as_document
+from silotune.server_app.setup import Setup
+
+Document = dict[str, Any]
+Kind = Literal["untrained", "alone", "pooled", "federated"]
+
+USUAL = ("base", "alone", "alone-non-private", "pooled", "non-private", "job")
+ABLATIONS = ("uniform-budget", "static-noise", "uniform-scales")
+
+
+@dataclass(frozen=True)
+class ArmPlan:
+    name: str
+    description: str
+    kind: Kind
+    job: Job
+
+
+@dataclass(frozen=True)
+class _Change:
+    description: str
+    edits: Sequence[Callable[[Document], None]] = ()
+    kind: Kind = "federated"
+    tuned_like: str = ""
+    """The arm whose overrides this one takes, if it has none of its own."""
+
+
+def plan_arms(setup: Setup, load: Callable[[Sequence[str]], Job]) -> tuple[list[ArmPlan], list[str]]:
+    """The arms, and a note on each that is left out. `load` reads the job file with further overrides."""
+    asked, known = setup.job.compare, _built_in(setup)
+    names = list(asked.arms or (*USUAL, *asked.set))
+    names += ABLATIONS if asked.ablations else ()
+    for strategy in asked.strategies:
+        known[strategy] = _Change(f"The job with the strategy {strategy}.", [partial(_strategy, strategy)])
+        names.append(strategy)
+    for epsilon in asked.epsilons:
+        name = f"epsilon-{epsilon:g}"
+        known[name] = _Change(f"The job with epsilon {epsilon:g} at every site.", [partial(_budget, epsilon)])
+        names.append(name)
+    if len({name.casefold() for name in names}) < len(set(names)):
+        raise InputError("Two arms' names differ only in case. Rename one.")
+
+    arms, notes = [], []
+    for name in dict.fromkeys(names):
+        if name not in known and name not in asked.set:
+            guess = nearest(name, [*known, *asked.set])
+            fix = (
+                f"Did you mean '{guess}'?" if guess else f"Choose from {', '.join(known)}, or add it to [compare.set]."
+            )
+            raise InputError(f"There is no arm '{name}'. {fix}")
+        arm = _arm(name, known.get(name, _Change("The job.")), asked.set, load)
+        if (
+            name != "job"
+            and "job" in names
+            and arm.kind == "federated"
+            and arm.job == _arm("job", known["job"], asked.set, load).job
+        ):
+            notes.append(f"`{name}` is left out, because it would be the same as the job.")
+        else:
+            arms.append(arm)
+    return arms, notes
+
+
+def _arm(name: str, change: _Change, sets: Mapping[str, list[str]], load: Callable[[Sequence[str]], Job]) -> ArmPlan:
+    overrides = sets.get(name, sets.get(change.tuned_like, []))
+    try:
+        document = as_document(load(overrides))
+        for edit in change.edits:
+            edit(document)
+        job = Job.model_validate(document)
+    except (InputError, ValidationError) as error:
+        cause = describe(error) if isinstance(error, ValidationError) else error
+        raise InputError(f"The arm '{name}' is no valid job: {cause}") from None
+    description = f"{change.description} With {', '.join(overrides)}." if overrides else change.description
+    return ArmPlan(name, description, change.kind, job)
+
+
+def _built_in(setup: Setup) -> dict[str, _Change]:
+    spec = setup.spec
+    batch = sum(batch_size(spec, site.datasets[spec.dataset].size) for site in setup.simulation.sites.values())
+    strictest = min((epsilon for epsilon in spec.budgets.values() if epsilon), default=None)
+    plain = "non-private"
+    return {
+        "base": _Change(
+            "The model before training. A new classifier gives every text the same answer.", (), "untrained"
+        ),
+        "alone": _Change("Each site trains by itself, with the job's privacy.", [_alone], "alone"),
+        "alone-non-private": _Change("Each site trains by itself, with no privacy.", [_alone, _plain], "alone", plain),
+        "pooled": _Change(
+            "All records in one place with no privacy, for as many steps and examples.",
+            [_alone, _plain, partial(_pooled, batch)],
+            "pooled",
+            plain,
+        ),
+        plain: _Change("Federated, with no privacy.", [_plain]),
+        "weight-noise": _Change("Federated, with noise on the trained weights.", [_weight_noise], tuned_like=plain),
+        "job": _Change("The job as it is."),
+        "uniform-budget": _Change("Every site at the smallest of the budgets.", [partial(_budget, strictest)]),
+        "static-noise": _Change("The job without utility feedback.", [_static]),
+        "uniform-scales": _Change("The job with one noise scale for all adapters.", [_uniform_scales]),
+    }
+
+
+def _static(document: Document) -> None:
+    document.pop("feedback", None)
+
+
+def _plain(document: Document) -> None:
+    _static(document)
+    document["privacy"]["mechanism"] = "none"
+
+
+def _weight_noise(document: Document) -> None:
+    document["privacy"]["mechanism"] = "weight-noise"
+
+
+def _alone(document: Document) -> None:
+    document["server"].pop("quorum", None)
+
+
+def _pooled(batch: int, document: Document) -> None:
+    document["pooled"], document["training"]["batch_size"] = True, batch
+
+
+def _uniform_scales(document: Document) -> None:
+    document["privacy"]["scales"] = Scales(head=document["privacy"]["scales"]["head"]).model_dump()
+
+
+def _strategy(strategy: str, document: Document) -> None:
+    document["strategy"] = strategy
+    if strategy == "fedavg":
+        _static(document)
+        document["privacy"].pop("scales")
+
+
+def _budget(epsilon: float | None, document: Document) -> None:
+    budgets = [document["privacy"], *document["domains"].values(), *document.get("sites", {}).values()]
+    if epsilon is None or {table["epsilon"] for table in budgets if "epsilon" in table} == {epsilon}:
+        return
+    for table in budgets:
+        if "epsilon" in table:
+            table["epsilon"] = epsilon

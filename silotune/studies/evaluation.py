@@ -1,0 +1,54 @@
+"""Exact scores of some weights on held-out records, for someone who holds those records."""
+
+from collections.abc import Mapping, Sequence
+
+from silotune.data.record import Record
+from silotune.eval.fairness import by_group, spreads
+from silotune.eval.judge import AnswerCache, Judge
+from silotune.eval.measures import Measures
+from silotune.eval.scorers import load_scorers
+from silotune.eval.scores import score
+from silotune.schema.errors import InputError
+from silotune.schema.job import Job
+from silotune.schema.run import Evaluation, SiteEvaluation
+from silotune.server_app.simulation import Simulation
+from silotune.training.architecture import Architecture, Weights
+from silotune.training.backbone import load_backbone
+from silotune.training.hardware import choose_device
+from silotune.training.learner import Learner
+
+
+def held_out(simulation: Simulation) -> dict[str, list[Record]]:
+    if not simulation.held_out:
+        raise InputError("The job has no held-out rows on this machine. Give its sites `test` files, or set `holdout`.")
+    return simulation.held_out
+
+
+class Examiner:
+    """Loads the job's scorers at once, so that one that will not load costs no work."""
+
+    def __init__(self, job: Job) -> None:
+        self._job, self._answers = job, AnswerCache()
+        self._scorers = load_scorers(job.evaluation, True, job.scorer_paths, choose_device(job.compute))
+
+    def measure(self, weights: Weights, records: Sequence[Record]) -> Measures:
+        job, architecture = self._job, Architecture.of(self._job)
+        examples = [example for example in architecture.encoder(job.training).encode(records) if example]
+        judge = Judge(Learner(load_backbone(architecture, job.compute), job), self._scorers, self._answers)
+        return judge.measure(weights, examples)
+
+    def evaluation(self, measures: Mapping[str, Measures]) -> Evaluation:
+        scoring = self._job.evaluation
+        scores = {name: score(each, name) for name, each in measures.items()}
+        sites = {
+            name: SiteEvaluation(
+                rows=len(each.records),
+                units=len({record.unit for record in each.records}),
+                answers=min(len(each.records), scoring.answers) if scoring.wanted() else 0,
+                metrics=scores[name],
+            )
+            for name, each in measures.items()
+        }
+        return Evaluation(
+            sites=sites, fairness=spreads(scores), group_fairness=spreads(by_group(scores)), scorers=scoring.scorers()
+        )

@@ -1,0 +1,110 @@
+"""One run of one arm: trained if it is not finished, and scored if it is not scored."""
+
+import hashlib
+import json
+import math
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from silotune.eval.measures import Measures
+from silotune.eval.scores import Samples, resample
+from silotune.runtime.embedded import run_embedded
+from silotune.schema.files import load_json, save_json, write_atomically
+from silotune.schema.job import Job
+from silotune.schema.metrics import METRICS, Metric
+from silotune.schema.progress import watcher
+from silotune.schema.run import Round, Summary
+from silotune.schema.study import Compare, Trial
+from silotune.server_app.folder import RunFolder
+from silotune.server_app.jobs import job_toml
+from silotune.server_app.setup import prepare
+from silotune.studies.arms import ArmPlan
+from silotune.studies.evaluation import Examiner, held_out
+from silotune.training.adapter import load_weights
+from silotune.training.architecture import Architecture
+
+
+@dataclass(frozen=True)
+class Outcome:
+    samples: dict[str, Samples]
+    """By site."""
+    runs: list[tuple[Summary, list[Round]]]
+    """None for the base model, one for each site where they train alone, and otherwise one."""
+
+
+class Trials:
+    """An arm's runs. Making it checks the arm's job, files and scorers, and writes nothing."""
+
+    def __init__(self, arm: ArmPlan, folder: Path, metric: Metric, target: float | None) -> None:
+        self.arm, self._folder = arm, folder / "arms" / arm.name
+        # The runs measure only what steers them. The rest is measured once, by `_score`.
+        scoring = arm.job.evaluation.also(metric if target is not None else None).model_copy(update={"metrics": []})
+        server = arm.job.server.model_copy(update={"evaluate_every": 1} if target is not None else {})
+        self._job = arm.job.model_copy(update={"evaluation": scoring, "server": server, "compare": Compare()})
+        setup = prepare(self._job)
+        setup.load_scorers(for_sites=True)
+        self._digests, self._start = setup.simulation.digests, setup.weights
+        wanted = arm.job.evaluation.also(metric).wanted()
+        self._scored = arm.job.model_copy(update={"evaluation": scoring.model_copy(update={"metrics": wanted})})
+        self.scorers = self._scored.evaluation.scorers()
+        Examiner(self._scored)
+        self._held_out = held_out(setup.simulation)
+
+    def outcome(self, number: int, seeds: int) -> Outcome:
+        folder = self._folder / f"seed-{number + 1}"
+        job = self._job.model_copy(update={"seed": (self._job.seed + number) % 2**32})
+        only: list[str | None] = [*self._held_out] if self.arm.kind == "alone" else [None]
+        runs = {site: RunFolder(folder / (f"at-{site}" if site else "run")) for site in only}
+        if self.arm.kind == "untrained":
+            runs = {}
+        file, digest = folder / "trial.json", self._digest(job)
+        trial = load_json(file, Trial) if file.exists() else None
+        finished = trial is not None and trial.digest == digest
+        name = self.arm.name + (f", run {number + 1} of {seeds}" if seeds > 1 and runs else "")
+        watcher().comparing(f"{name}: finished earlier" if finished else name)
+        if trial is None or not finished:
+            folder.mkdir(parents=True, exist_ok=True)
+            for site, run in runs.items():
+                _train(job.model_copy(update={"only_site": site or job.only_site}), folder, run)
+            trial = Trial(digest=digest, samples=self._score(folder, runs))
+            write_atomically(file, trial.model_dump_json().encode())
+        samples = {
+            site: {key: np.array(values, dtype=float) for key, values in each.items()}
+            for site, each in trial.samples.items()
+        }
+        return Outcome(samples, [(load_json(run.summary, Summary), run.history()) for run in runs.values()])
+
+    def _digest(self, job: Job) -> str:
+        settings = job.model_dump(mode="json", exclude={"compute", "tensorboard"})
+        parts = [settings, self._scored.evaluation.model_dump(), self._digests]
+        return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+    def _score(self, folder: Path, runs: dict[str | None, RunFolder]) -> dict[str, dict[str, list[float | None]]]:
+        examiner, architecture = Examiner(self._scored), Architecture.of(self._job)
+        measures: dict[str, Measures] = {}
+        for site, records in self._held_out.items():
+            run = runs.get(site, runs.get(None))
+            measures[site] = examiner.measure(load_weights(run.adapter, architecture) if run else self._start, records)
+        save_json(folder / "evaluation.json", examiner.evaluation(measures))
+        return {
+            site: {
+                key: [round(value, 6) if math.isfinite(value) else None for value in values.tolist()]
+                for key, values in resample(each, site).items()
+                if key.partition("/")[0] in METRICS and math.isfinite(values[0])
+            }
+            for site, each in measures.items()
+        }
+
+
+def _train(job: Job, folder: Path, run: RunFolder) -> None:
+    resume = run.manifest.exists()
+    if not resume:
+        # A run has spent nothing until it has a manifest.
+        shutil.rmtree(run.path, ignore_errors=True)
+    file = folder / ".job.toml"
+    write_atomically(file, job_toml(job).encode())
+    run_embedded(file, None, (), run.path, resume)
+    file.unlink()

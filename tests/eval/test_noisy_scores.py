@@ -1,0 +1,69 @@
+"""Scores as a private release: sensitivity and noise, measured."""
+
+import numpy as np
+import pytest
+import torch
+
+from silotune.eval import noisy
+from silotune.eval.judge import Judge
+from silotune.eval.scorers import load_scorers
+from silotune.eval.scores import score
+from silotune.privacy.plan import Plan
+from silotune.privacy.stream import SecureStream
+from tests.training import rig
+
+TASKS = [("bert", "classification"), ("bert", "multi-label"), ("llama", "generation")]
+
+
+def setting(model, task, noise=1.0, isolated=True):
+    scoring = {"metrics": ["rouge_l", "label_accuracy"], "max_new_tokens": 3, "answers": 1}
+    learner = rig.learner(model, task, evaluation=scoring if task == "generation" else {})
+    learner.isolated = isolated
+    labels = ["low", "high"] if task == "multi-label" else learner.recipe.labels
+    judge = Judge(learner, load_scorers(learner.recipe.evaluation, True, {}, torch.device("cpu")))
+    plan = Plan(1, 1.0, noise, noisy.unit_norm(learner.recipe, True, labels), 50, 1, SecureStream(bytes(32)))
+    return judge, rig.weights(learner), plan, labels
+
+
+def total(judge, weights, units, plan):
+    size = sum(np.prod(rows.shape[1:]) for rows in judge.measure(weights, []).tallies.values())
+    return noisy.clipped_total(judge, weights, units, plan, size)
+
+
+@pytest.mark.parametrize(("family", "task"), TASKS)
+@pytest.mark.parametrize("isolated", [True, False])
+def test_one_more_unit_moves_the_sums_by_no_more_than_is_charged(model_of, family, task, isolated):
+    judge, weights, plan, _ = setting(model_of(family), task, isolated=isolated)
+    units, (extra,) = rig.units(judge.learner), rig.units(judge.learner, sizes=[20], seed=1)
+    moved = (total(judge, weights, [extra, *units], plan) - total(judge, weights, units, plan)).norm()
+    assert 1 <= moved <= plan.clip_norm
+
+
+def test_a_scorer_that_breaks_its_bounds_or_raises_cannot_break_the_guarantee(model_of):
+    judge, weights, plan, _ = setting(model_of("llama"), "generation")
+    (unit,) = rig.units(judge.learner, sizes=[2])
+    wild = Judge(judge.learner, dict.fromkeys(("rouge_l", "label_accuracy"), lambda answers, _: [1e9] * len(answers)))
+    assert 2 < total(wild, weights, [unit], plan).norm() <= plan.clip_norm
+    broken = Judge(judge.learner, {"rouge_l": lambda answers, _: [1 / 0 for _ in answers]})
+    assert total(broken, weights, [unit], plan).norm() == 0
+
+
+@pytest.mark.parametrize(("family", "task"), TASKS[:2])
+def test_with_little_noise_they_are_the_exact_scores(model_of, family, task):
+    judge, weights, plan, labels = setting(model_of(family), task, noise=1e-4)
+    units = rig.units(judge.learner, sizes=[1] * 30)
+    ours = noisy.noisy_scores(judge, weights, units, plan, labels)
+    exact = score(judge.measure(weights, [row for unit in units for row in unit]), "north")
+    assert ours.measured() == pytest.approx({k: v for k, v in exact.measured().items() if k != "auroc"}, abs=2e-3)
+    assert (ours.labels or {}).keys() == (exact.labels or {}).keys()
+    assert (ours.intervals, ours.groups) == ({}, None)
+
+
+def test_the_noise_has_the_charged_deviation_and_hides_the_count(model_of, monkeypatch):
+    judge, weights, plan, labels = setting(model_of("llama"), "generation", noise=3.0)
+    sums = torch.tensor([200.0, 1000.0] * 3, dtype=torch.float64)
+    monkeypatch.setattr(noisy, "clipped_total", lambda *given: sums)
+    released = [noisy.noisy_scores(judge, weights, [], plan, labels) for _ in range(400)]
+    deviation = 3.0 * 6**0.5
+    assert np.std([each.rouge_l for each in released]) == pytest.approx(deviation / 1000 * 1.04**0.5, rel=0.12)
+    assert np.std([deviation / each.noise for each in released]) == pytest.approx(deviation, rel=0.12)

@@ -1,0 +1,114 @@
+"""The report, in a real browser."""
+
+import base64
+import json
+import re
+import shutil
+
+import pytest
+from playwright.sync_api import sync_playwright
+
+import silotune
+from tests import jobs
+
+HOSTILE = "<img src=//127.0.0.1:9/x onerror=document.write(1)>$x^$"
+CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+
+
+@pytest.fixture(scope="module")
+def visit():
+    if CHROMIUM is None:
+        pytest.skip("no Chromium")
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-quic"])
+
+        def visit(path, width=1000):
+            page, requests, problems = browser.new_page(viewport={"width": width, "height": 800}), [], []
+            page.on("request", lambda request: requests.append(request.url))
+            page.on("console", lambda message: problems.append(message.text))
+            page.goto(path.as_uri())
+            assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
+            assert problems == []
+            assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+            assert page.evaluate("document.documentElement.scrollWidth") <= width
+            return page
+
+        yield visit
+        browser.close()
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory, model_of):
+    folder = tmp_path_factory.mktemp("report")
+    job = jobs.write_job(
+        folder,
+        model_of("bert"),
+        sites=["north", "北院"],
+        task="multi-label",
+        labels=[HOSTILE, "fever"],
+        data={
+            "labels": {HOSTILE: "urgent", "fever": "fever"},
+            "group": "triage",
+            "map": {"triage": {"urgent": HOSTILE}},
+        },
+        feedback={"threshold": 2.0, "source": "sites", "floor": 0.85},
+        rounds=5,
+        compare={"arms": ["base", "alone", "non-private", "job"], "target": 0.5},
+    )
+    for name in ("north.csv", "north-test.csv"):
+        jobs.write_notes(folder / name, extra=[[f"ZEBRA-{name}", "ZEBRA note", "urgent", 0, 0]])
+    return silotune.compare(job, out=folder / "study")
+
+
+def headings(page):
+    return page.locator("h2").all_inner_texts()
+
+
+def chart_text(page, name):
+    source = page.locator(f'img[alt*="{name}"]').get_attribute("src")
+    return re.findall(r">([^<>]+)</text>", base64.b64decode(source.partition(",")[2]).decode())
+
+
+@pytest.mark.parametrize("width", [1000, 380])
+def test_a_runs_report_opens_with_the_guarantee_and_keeps_names_as_text(study, visit, width):
+    page = visit(study.folder / "arms/job/seed-1/run/report.html", width)
+    assert headings(page) == ["The guarantee", "Learning", "Budget", "Scores", "Traffic and time", "Versions"]
+    first = page.locator("section").first
+    assert first.locator("dt").all_inner_texts() == ["What is protected", "From whom", "How strongly", "Not covered"]
+    assert first.locator("tbody tr").last.inner_text().split()[:5] == ["北院", "patient", "4", "1e-05", "54.60"]
+    text = page.inner_text("body")
+    assert f"label {HOSTILE}" in text
+    assert f"group {HOSTILE}" in text
+    assert "to 90% after round 1, to 85% after round 2" in text
+    assert {"北院", "noise lowered"} <= set(chart_text(page, "budget"))
+
+
+def test_a_comparisons_report_prints_within_the_page(study, visit):
+    page = visit(study.report, width=673)
+    assert headings(page) == ["The guarantee of one run of the job", "Learning", "Budget", "Comparison", "Versions"]
+    assert "no guarantee covers this report" in page.inner_text(".warning")
+    assert "Is joining worth it? (macro-F1)" in page.locator("caption").all_inner_texts()
+    page.emulate_media(media="print")
+    assert page.evaluate("[...document.querySelectorAll('table')].every(t => t.getBoundingClientRect().right <= 673)")
+    assert 2 <= len(re.findall(rb"/Type /Page\b", page.pdf(format="A4"))) <= 5
+
+
+def test_a_run_without_a_guarantee_says_so_first(study, visit):
+    page = visit(study.folder / "arms/non-private/seed-1/run/report.html")
+    assert "without privacy" in page.locator("section").first.inner_text()
+    assert "epsilon" not in page.inner_text("body").lower()
+
+
+def test_nothing_in_a_comparison_holds_record_text(study):
+    files = [path for path in study.folder.rglob("*") if path.is_file()]
+    assert len(files) > 40
+    assert not [path for path in files if b"ZEBRA" in path.read_bytes()]
+
+
+def test_an_audits_numbers_are_shown_and_its_text_is_not(study, visit, tmp_path):
+    run = shutil.copytree(study.folder / "arms/job/seed-1/run", tmp_path / "run")
+    (run / "audit.json").write_text(json.dumps({"membership": {"loss": {"auc": 0.512, "example": "ZEBRA"}}}))
+    silotune.evaluate(run)
+    text = visit(run / "report.html").inner_text("body")
+    assert "membership.loss.auc\t0.512" in text
+    assert "ZEBRA" not in text
