@@ -6,9 +6,14 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+import typer.core
 
 import silotune
 from silotune.schema.errors import InputError, SilotuneError
+
+# The typer that Flower pins escapes its plain help for rich, which is slow and prints backslashes. It also loses the
+# help of arguments, so each command's docstring describes them.
+typer.core.HAS_RICH = False
 
 cli = typer.Typer(
     help="Fine-tune one language model across hospitals, with differential privacy at each.",
@@ -18,8 +23,9 @@ cli = typer.Typer(
     rich_markup_mode=None,
 )
 
-JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="A job.toml file.")]
-RunPath = Annotated[Path, typer.Argument(metavar="RUN", help="A run folder, or an adapter folder.")]
+JobFile = Annotated[Path, typer.Argument(metavar="JOB", hidden=True)]
+RunPath = Annotated[Path, typer.Argument(metavar="RUN", hidden=True)]
+DataFile = Annotated[str | None, typer.Argument(metavar="[FILE]", hidden=True)]
 DataRoot = Annotated[Path | None, typer.Option(help="Where the job's relative paths start. Default: its folder.")]
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key; KEY= unsets it. Repeatable.")
@@ -63,7 +69,10 @@ def plan(
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
-    """Show each site's noise, steps, epsilon and traffic. Spends nothing."""
+    """Show each site's noise, steps, epsilon and traffic.
+
+    JOB is a job.toml file. Nothing is spent.
+    """
     from silotune.cli import display
 
     result = silotune.plan(job, data_root=data_root, overrides=overrides or ())
@@ -77,7 +86,10 @@ def plan(
 def run(
     job: JobFile, data_root: DataRoot = None, overrides: Overrides = None, out: RunOut = None, resume: Resume = False
 ) -> None:
-    """Train a job on simulated sites."""
+    """Train a job on simulated sites.
+
+    JOB is a job.toml file.
+    """
     from silotune.cli import display, progress
 
     with progress.shown() as watcher:
@@ -90,7 +102,7 @@ def run(
 @cli.command()
 def predict(
     run: RunPath,
-    file: Annotated[str | None, typer.Argument(metavar="[FILE]", help="A data file; each row is predicted.")] = None,
+    file: DataFile = None,
     text: Annotated[
         list[str] | None, typer.Option(help="A text to predict for, instead of a file. Repeatable.")
     ] = None,
@@ -106,7 +118,10 @@ def predict(
     model: Model = None,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
 ) -> None:
-    """Classify texts or generate answers with a trained adapter."""
+    """Classify texts or generate answers with a trained adapter.
+
+    RUN is a run folder or an adapter folder. Each row of FILE is predicted.
+    """
     from silotune.cli import predictions
     from silotune.schema.files import apply_overrides
 
@@ -130,16 +145,17 @@ def export(
     merged: Annotated[bool, typer.Option("--merged", help="Write a whole model, which needs no PEFT.")] = False,
     model: Model = None,
 ) -> None:
-    """Copy out the adapter, or merge it into its base model."""
+    """Copy out the adapter, or merge it into its base model.
+
+    RUN is a run folder or an adapter folder.
+    """
     print(f"{'Model' if merged else 'Adapter'}: {silotune.export(run, out, merged=merged, model=model)}")
 
 
 @cli.command()
 def evaluate(
     run: RunPath,
-    file: Annotated[
-        str | None, typer.Argument(metavar="[FILE]", help="A labelled file. Default: the sites' held-out files.")
-    ] = None,
+    file: DataFile = None,
     metric: Annotated[
         list[str] | None,
         typer.Option(help="For generation: rouge_l, bertscore, label_accuracy or toxicity. Repeatable."),
@@ -151,7 +167,10 @@ def evaluate(
     model: Model = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score an adapter at every site, with intervals and fairness."""
+    """Score an adapter at every site, with intervals and fairness.
+
+    RUN is a run folder or an adapter folder. FILE is a labelled file to use instead of the sites' held-out files.
+    """
     from silotune.cli import display
 
     overrides = [*(overrides or ()), *_as_overrides({"evaluation.metrics": metric, "data.group": group})]
@@ -185,7 +204,10 @@ def compare(
         Path | None, typer.Option(help="The folder; finished arms in it are kept. Default: ./runs/JOB-compare.")
     ] = None,
 ) -> None:
-    """Train and tabulate the alternatives: is joining worth it?"""
+    """Train and tabulate the alternatives: is joining worth it?
+
+    JOB is a job.toml file. Repeat the command to go on after a stop.
+    """
     from silotune.cli import display, progress
 
     flags: dict[str, object] = {

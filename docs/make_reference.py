@@ -1,0 +1,66 @@
+"""Print docs/reference.md, from the schemas and the command line."""
+
+import json
+import typing
+from collections.abc import Iterator
+
+import typer
+from pydantic import BaseModel
+from pydantic.fields import FieldInfo
+
+from silotune.cli.main import cli
+from silotune.schema.columns import Columns
+from silotune.schema.job import Job
+from silotune.schema.settings import Compute
+from silotune.schema.site import Site
+
+
+def _parts(annotation: object) -> Iterator[object]:
+    yield annotation
+    for argument in typing.get_args(annotation):
+        yield from _parts(argument)
+
+
+def _table(field: FieldInfo) -> type[BaseModel] | None:
+    return next((p for p in _parts(field.annotation) if isinstance(p, type) and issubclass(p, BaseModel)), None)
+
+
+def _row(*cells: str) -> str:
+    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+
+
+def keys(model: type[BaseModel], path: str = "") -> Iterator[str]:
+    inherited = Columns.model_fields if issubclass(model, Columns) and model is not Columns else {}
+    yield f"\n### `[{path}]`\n" if path else ""
+    if inherited:
+        yield "It also takes the keys of a job's `[data]`.\n"
+    yield "| Key | Default | Meaning |\n|---|---|---|"
+    for name, field in model.model_fields.items():
+        if name not in inherited and not _table(field):
+            literals = (part for part in _parts(field.annotation) if typing.get_origin(part) is typing.Literal)
+            choices = ", ".join(f"`{choice}`" for part in literals for choice in typing.get_args(part))
+            default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
+            meaning = f"{field.description} From {choices}." if "," in choices else str(field.description)
+            yield _row(f"`{name}`", "" if field.default in (None, [], {}) else default, meaning)
+    for name, field in model.model_fields.items():
+        if (table := _table(field)) is Compute and model is Site:
+            yield "\n`[compute]` is as in a job file."
+        elif table:
+            named = ".NAME" if typing.get_origin(field.annotation) is dict else ""
+            yield from keys(table, f"{path}.{name}{named}".lstrip("."))
+
+
+def commands() -> Iterator[str]:
+    for name, command in typer.main.get_command(cli).commands.items():  # type: ignore[attr-defined]
+        arguments = " ".join(each.metavar for each in command.params if each.param_type_name == "argument")
+        yield f"\n### `{f'silotune {name} {arguments}'.strip()}`\n\n{command.help}\n\n| Option | Meaning |\n|---|---|"
+        yield from (_row(f"`{each.opts[0]}`", each.help) for each in command.params if each.param_type_name == "option")
+
+
+def reference() -> str:
+    head = "# Reference\n\n`make docs` writes this page from the code. Unknown keys are errors.\n\n## Commands"
+    return "\n".join([head, *commands(), "\n## Job file", *keys(Job), "\n## Site file", *keys(Site)]) + "\n"
+
+
+if __name__ == "__main__":
+    print(reference(), end="")
