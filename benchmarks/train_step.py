@@ -2,6 +2,7 @@
 
 Every contender has its own process. They take turns on the same examples, with the same type, threads and LoRA
 shape, and no dropout. Noise and the optimizer are inside the timing; Silotune's cache of frozen layers is off.
+The tuned peers get Silotune's settings of the memory allocator too.
 """
 
 import multiprocessing
@@ -62,6 +63,8 @@ def _load(setting: Setting, options: Options | Ours) -> None:
     recipe = setting.workload.recipe
     if isinstance(options, Options):
         _step = Peer(recipe, options, setting.device, setting.dtype).train
+        if options.micro_batch and setting.device.type == "cpu":
+            hardware.keep_freed_memory()
     else:
         precision = "bf16" if setting.dtype == torch.bfloat16 else "fp32"
         compute = Compute.model_validate({"device": setting.device.type, "precision": precision})

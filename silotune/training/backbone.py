@@ -44,6 +44,8 @@ class Backbone:
             self.stack = None
         if compute.checkpointing and not self.stack:
             checkpoint_layers(self.model)
+        if self.device.type == "cpu":
+            hardware.keep_freed_memory()
 
     @contextmanager
     def adapted(self, flat: torch.Tensor) -> Iterator[None]:

@@ -1,9 +1,15 @@
 """Choosing the device, the type of the frozen weights, and the size of a pass."""
 
+import ctypes
+import os
+import platform
+
 import torch
 
 from silotune.schema.errors import InputError
 from silotune.schema.settings import Compute
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def choose_device(compute: Compute) -> torch.device:
@@ -33,6 +39,17 @@ def choose_tokens(compute: Compute, device: torch.device, width: int) -> int:
     """A GPU is fastest with few passes. A CPU gains nothing from long ones, so there a pass is held to about a
     gigabyte of activations. `width` is the model's hidden size times its depth."""
     return compute.micro_batch_tokens or (16384 if device.type == "cuda" else min(1024, max(256, 10**7 // width)))
+
+
+def keep_freed_memory() -> None:
+    """By default glibc hands each pass's tensors back to the kernel, and faulting them in again takes a sixth of a
+    step on a CPU. This holds for the whole process, so a user's own settings are left alone."""
+    tuned = any(name.startswith(("MALLOC_MMAP", "MALLOC_TRIM", "GLIBC_TUNABLES")) for name in os.environ)
+    if platform.libc_ver()[0] == "glibc" and not tuned:
+        mallopt = ctypes.CDLL(None).mallopt
+        # Older versions refuse a threshold above 32 MB.
+        if mallopt(_M_MMAP_THRESHOLD, 2**28) or mallopt(_M_MMAP_THRESHOLD, 2**25):
+            mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
