@@ -38,10 +38,10 @@ class Meter(silotune.Watcher):
         self.resident.append(meters.resident_bytes())
 
     def timed(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapper(*arguments: Any) -> Any:
+        def wrapper(*arguments: Any, **options: Any) -> Any:
             began = time.perf_counter()
             try:
-                return function(*arguments)
+                return function(*arguments, **options)
             finally:
                 self.working += time.perf_counter() - began
 
