@@ -65,7 +65,7 @@ def caveats(job: Job, manifest: Manifest, sites: Mapping[str, SiteSummary]) -> l
     if manifest.simulated:
         found.append("Simulated sites share passes between rows, which trusts the server not to craft its weights.")
     if not all(site.size_declared for site in sites.values()):
-        found.append("A simulated site with no `size` uses its true number of units, which is then treated as public.")
+        found.append("A simulated site with no declared size uses its true number of units, which is then treated as public.")
     if any(site.metrics and not site.metrics.noise for site in sites.values()):
         found.append(
             "Scores on the sites' held-out files are exact. The guarantee does not cover anyone in those files."
