@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from silotune.schema.files import full_path
 from silotune.schema.progress import Watcher, watching
 from silotune.schema.study import Comparison
 from silotune.server_app.jobs import load_job
@@ -29,7 +30,7 @@ def compare(
 
     `out` defaults to ./runs/JOB-compare.
     """
-    folder = Path(out or Path("runs", f"{Path(job).stem}-compare")).expanduser().absolute()
+    folder = full_path(out or Path("runs", f"{Path(job).stem}-compare"))
     with watching(watcher):
         comparison = run_comparison(lambda more: load_job(job, data_root, [*overrides, *more]), folder)
     return CompareResult(folder, folder / REPORT, comparison)

@@ -1,11 +1,13 @@
 """Scoring a trained adapter on files that are on this machine."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
+from silotune.data.cells import fold
 from silotune.data.record import Record
 from silotune.data.records import to_records
 from silotune.data.table import locate, read_table
@@ -20,6 +22,8 @@ from silotune.server_app.simulation import simulate
 from silotune.studies.evaluation import Examiner, held_out
 from silotune.training.adapter import find_adapter, load_info, load_weights
 from silotune.training.architecture import Architecture
+
+log = logging.getLogger(__name__)
 
 _FILE = "file"
 
@@ -36,7 +40,8 @@ def evaluate(
     """Score a run folder or an adapter folder, with intervals and fairness. The scores are exact, and not charged.
 
     The rows are those of `file`, or else the held-out files of `job`, or else those of the run's own job. In the last
-    case the result is also saved in the run folder, and shown in its report. `overrides` are `key.path=value`, and
+    case, unless `overrides` could change the rows, the result is also saved in the run folder and shown in its report.
+    `overrides` are `key.path=value`, and
     `model` says where the base model is, if it has moved.
     """
     if data_root and not job:
@@ -59,22 +64,41 @@ def evaluate(
         scoring = scoring.model_copy(update={"metrics": ["rouge_l"]})
     shape = {"model": model or trained.model, "lora": trained.lora, "training": trained.training, "evaluation": scoring}
     given = given.model_copy(update=shape)
-    sites = held_out(simulate(given)) if file is None else {_FILE: _read(locate(str(file), Path.cwd()), given)}
+    own = file is None and job is None and all(map(_keeps_the_rows, overrides))
+    if file is None:
+        simulation = simulate(given)
+        if own:
+            folder.check_data(simulation.digests, "Restore it, or name a FILE or a --job to score on.")
+        sites = held_out(simulation)
+    else:
+        sites = {_FILE: _read(locate(str(file), Path.cwd()), given)}
     weights, examiner = load_weights(adapter, Architecture.of(given)), Examiner(given)
     evaluation = examiner.evaluation({name: examiner.measure(weights, records) for name, records in sites.items()})
-    if file is None and job is None:
+    if own:
         with held(folder.path):
             save_json(folder.evaluation, evaluation)
             folder.write_report(load_json(folder.summary, Summary))
+    elif file is None and job is None:
+        log.warning("With these overrides the rows may not be the run's held-out ones, so the scores are not saved.")
     return evaluation
 
 
+def _keeps_the_rows(override: str) -> bool:
+    path = override.partition("=")[0].strip().split(".")
+    return path[0] in ("evaluation", "compute", "scorer_paths") or path[-1] == "group"
+
+
 def _for_a_file(job: Job | None, info: AdapterInfo, overrides: Sequence[str]) -> Job:
-    """The file is read like the first site's, or with no job as the adapter's inputs were."""
+    """The file is read like the first site's, or with no job as the adapter's inputs were. That site's choice of
+    rows does not apply, and every site's labels do."""
     document: dict[str, Any] = info.recipe.model_dump()
     if job:
         document |= {key: as_document(job)[key] for key in ("evaluation", "scorer_paths", "compute")}
-    columns = job.first_columns if job else info.columns
+    columns = info.columns
+    if job:
+        labels = {key: name for site in job.sites.values() for key, name in (site.over(job.data).labels or {}).items()}
+        wider = {"filter": job.data.filter, "exclude": job.data.exclude} | ({"labels": labels} if labels else {})
+        columns = job.first_columns.model_copy(update=wider)
     document |= {"data": columns.model_dump(exclude_unset=True), "sites": {_FILE: {}}}
     try:
         return Job.model_validate(apply_overrides(document, overrides))
@@ -84,6 +108,10 @@ def _for_a_file(job: Job | None, info: AdapterInfo, overrides: Sequence[str]) ->
 
 def _read(source: str, job: Job) -> list[Record]:
     columns = job.first_columns
-    records = to_records(read_table(source, columns), columns, job.task, job.labels, strict=True).records
-    check_groups(source, records)
+    table = read_table(source, columns)
+    present = {fold(name) for name in table.columns}
+    if labels := {label: name for label, name in (columns.labels or {}).items() if fold(name) in present}:
+        columns = columns.model_copy(update={"labels": labels})
+    records = to_records(table, columns, job.task, job.labels, strict=True).records
+    check_groups(source, columns, records)
     return records

@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 
 from silotune.schema.errors import InputError
+from silotune.schema.files import full_path
 from silotune.server_app.card import merged_card
 from silotune.training.adapter import find_adapter, load_info, load_weights
 from silotune.training.architecture import Architecture
@@ -16,7 +17,7 @@ def export(run: str | Path, out: str | Path, *, merged: bool = False, model: str
 
     `model` says where the base model is, if it has moved.
     """
-    folder, out = find_adapter(Path(run)), Path(out).expanduser().absolute()
+    folder, out = find_adapter(Path(run)), full_path(out)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not an empty folder. Choose another place.")
     if out.resolve().is_relative_to(folder.resolve()):

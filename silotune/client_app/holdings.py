@@ -14,6 +14,7 @@ from silotune.eval.judge import AnswerCache
 from silotune.schema.columns import Columns
 from silotune.schema.errors import RefusalError
 from silotune.schema.files import load_json
+from silotune.schema.settings import Compute
 from silotune.schema.site import Dataset, RowSelection
 from silotune.schema.spec import JobSpec
 from silotune.training.architecture import Architecture
@@ -24,6 +25,7 @@ log = logging.getLogger(__name__)
 Value = TypeVar("Value")
 
 _kept: ContextVar[dict[Hashable, Any] | None] = ContextVar("kept", default=None)
+_frozen: ContextVar[dict[Hashable, FrozenCache] | None] = ContextVar("frozen", default=None)
 
 
 @contextmanager
@@ -39,6 +41,16 @@ def keeping_data() -> Iterator[None]:
         _kept.reset(token)
 
 
+@contextmanager
+def sharing_frozen_layers() -> Iterator[None]:
+    """Let one run use what the run before it cached, if they have the same model. For whoever holds all the data."""
+    token = _frozen.set({})
+    try:
+        yield
+    finally:
+        _frozen.reset(token)
+
+
 class Holdings:
     def __init__(self, dataset: Dataset, folder: Path, spec: JobSpec, architecture: Architecture) -> None:
         self._dataset, self._folder, self._spec, self._architecture = dataset, folder, spec, architecture
@@ -46,8 +58,14 @@ class Holdings:
     def examples(self, part: Literal["train", "test"]) -> list[Example]:
         return _keep(("examples", self._folder, self._dataset.rows, part), lambda: self._encode(part))
 
-    def cache(self, megabytes: int) -> FrozenCache:
-        return _keep("frozen", lambda: FrozenCache(megabytes))
+    def cache(self, compute: Compute) -> FrozenCache:
+        shared, model = _frozen.get(), (self._architecture, compute)
+        if shared is None:
+            return _keep("frozen", lambda: FrozenCache(compute.cache_mb))
+        if model not in shared:
+            shared.clear()
+            shared[model] = FrozenCache(compute.cache_mb)
+        return shared[model]
 
     def answers(self) -> AnswerCache:
         return _keep(("answers", self._folder), AnswerCache)

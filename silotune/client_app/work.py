@@ -77,6 +77,7 @@ class Work:
             labels=self._labels,
             batch_size=batch_size(self._spec, dataset.size),
             evaluates=self._release != "none",
+            batched=self._site.policy.arithmetic == "batched",
             account=self._budget.account() if self._budget else None,
         )
         return enrolled, None
@@ -152,7 +153,7 @@ class Work:
         compute = self._site.compute
         isolated = self._budget is not None and self._site.policy.arithmetic == "isolated"
         backbone = load_backbone(self._architecture, compute)
-        return Learner(backbone, self._spec, self._holdings.cache(compute.cache_mb), isolated)
+        return Learner(backbone, self._spec, self._holdings.cache(compute), isolated)
 
     def _charge(self) -> Plan | PlainPlan | None:
         request, spec = self._request, self._spec

@@ -32,7 +32,7 @@ UNSUPERVISED = -1
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Example:
-    """A record in tokens. Compared by identity, so that it can key a cache."""
+    """A record in tokens. Compared by identity, so that it is quick to look up."""
 
     record: Record
     ids: tuple[int, ...]

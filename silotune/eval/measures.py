@@ -65,6 +65,14 @@ def multi_label(records: Sequence[Record], logits: np.ndarray, labels: Sequence[
     return Measures(records, tallies, labels, logits, flags)
 
 
+def by_frequency(measures: Measures) -> Measures:
+    """The same rows under a classifier that reads no text, and knows only how common each class is among them."""
+    yes, no = ((measures.truth == side).sum(0) + 1e-9 for side in (1, 0))
+    flags = FLAGS in measures.tallies
+    logits = np.tile(np.log(yes / no if flags else yes), (len(measures.records), 1))
+    return (multi_label if flags else single_label)(measures.records, logits, measures.labels)
+
+
 def figures(totals: Tallies, labels: Sequence[str]) -> dict[str, np.ndarray]:
     """The metrics of sums. A single label's are under `METRIC/LABEL`."""
     found = {key: _ratio(*total.T) for key, total in totals.items() if key not in (CLASSES, FLAGS)}

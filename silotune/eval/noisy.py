@@ -13,7 +13,7 @@ import torch
 
 from silotune.data.record import Example
 from silotune.eval.judge import Judge
-from silotune.eval.measures import FLAGS, Tallies, figures
+from silotune.eval.measures import CLASSES, FLAGS, Tallies, figures
 from silotune.eval.scores import to_scores
 from silotune.privacy.plan import Plan
 from silotune.schema.metrics import Scores
@@ -39,15 +39,21 @@ def noisy_scores(judge: Judge, weights: Weights, units: Sequence[Unit], plan: Pl
     sizes = [math.prod(shape) for shape in layout.values()]
     released = plan.release(clipped_total(judge, weights, plan.sample(units), plan, sum(sizes))).double().numpy()
 
-    parts = np.split(released.clip(min=0), np.cumsum(sizes)[:-1])
-    totals = {key: part.reshape(1, *shape) for (key, shape), part in zip(layout.items(), parts, strict=True)}
+    parts = np.split(released, np.cumsum(sizes)[:-1])
+    sums = {key: part.reshape(1, *shape) for (key, shape), part in zip(layout.items(), parts, strict=True)}
+    totals = {key: part.clip(min=0) for key, part in sums.items()}
     everyone = judge.learner.recipe.labels
     if FLAGS in totals:
         totals[FLAGS][:, [label not in labels for label in everyone]] = 0.0
     found = {key: value.clip(max=1.0) for key, value in figures(totals, everyone).items()}
     found["loss"] *= MAX_LOSS
     count = max(1.0, float(totals["loss"][0, 1]))
-    return to_scores(found, everyone).model_copy(update={"noise": plan.noise_deviation / count})
+    noise = plan.noise_deviation / count
+    if CLASSES in sums:
+        # Every count that is raised to zero adds a bias, and with many classes most counts are near zero.
+        found["accuracy"] = (sums[CLASSES][..., 0].sum(-1) / count).clip(0, 1)
+        noise *= math.sqrt(len(everyone))
+    return to_scores(found, everyone).model_copy(update={"noise": noise})
 
 
 def clipped_total(judge: Judge, weights: Weights, units: Sequence[Unit], plan: Plan, size: int) -> torch.Tensor:

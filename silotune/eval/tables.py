@@ -91,27 +91,29 @@ def _metrics(comparison: Comparison) -> list[Metric]:
 
 
 def _joining(comparison: Comparison) -> Table:
-    answers = {"better": "yes", "worse": "no", "within the interval": "cannot tell: within the interval", None: "-"}
+    answers = {"better": "yes", "worse": "no", None: "-"}
     job, metric, rows = comparison.arms.get("job"), comparison.metric, []
     for site, figures in job.figures.items() if job else ():
         for name in ("alone", "alone-non-private"):
             arm = comparison.arms.get(name)
             if arm and metric in figures and (alone := arm.figures.get(site, {}).get(metric)):
                 cells = [number(figures[metric].value), number(alone.value), ranged(alone.job_minus_this, "+.3f")]
-                rows.append([site, name, *cells, answers[alone.job_is]])
+                rows.append([site, name, *cells, answers.get(alone.job_is, f"cannot tell: {alone.job_is}")])
     header = ["Site", "Against", "Joined", "Alone", "Difference", "Is joining better?"]
-    return Table(f"Is joining worth it? ({title(metric)})", header, rows)
+    return Table(f"Is joining worth it? ({title(metric)})", header, rows, _intervals(comparison))
+
+
+def _intervals(comparison: Comparison) -> str:
+    note = "Brackets hold 95% intervals, from resampling units"
+    if comparison.seeds > 1:
+        return f"{note} and from the scatter of {comparison.seeds} runs."
+    return f"{note}. With one run of each arm, they leave out the luck of training: add seeds."
 
 
 def _means(comparison: Comparison) -> Table:
     metrics, arms = _metrics(comparison), comparison.arms
     rows = [[name, *(ranged(arm.figures[MEAN].get(metric)) for metric in metrics)] for name, arm in arms.items()]
-    note = "Brackets hold 95% intervals, from resampling units"
-    if comparison.seeds > 1:
-        note += f" and from the scatter of {comparison.seeds} runs."
-    else:
-        note += ". With one run of each arm, they leave out the luck of training: add seeds."
-    note = f"{note} {scorer_note(comparison.scorers)}".strip()
+    note = f"{_intervals(comparison)} {scorer_note(comparison.scorers)}".strip()
     return Table("Mean over the sites", ["Arm", *map(title, metrics)], rows, note)
 
 
@@ -175,7 +177,8 @@ def _costs(comparison: Comparison) -> Table:
         header.append(f"To a mean {title(comparison.metric)} of {comparison.target:g}")
     for name, arm in comparison.arms.items():
         if arm.cost:
-            reached = cost(arm.to_target) if arm.to_target else "not reached"
+            missed = "not reached" if any(value is not None for value in arm.curve) else "not scored at every site"
+            reached = cost(arm.to_target) if arm.to_target else missed
             if arm.to_target and comparison.seeds > 1:
                 reached += f" ({arm.seeds_at_target} of {comparison.seeds} runs)"
             rows.append([name, cost(arm.cost), f"{arm.seconds:,.0f}", reached][: len(header)])

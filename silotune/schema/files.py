@@ -18,6 +18,11 @@ from silotune.schema.errors import InputError
 Model = TypeVar("Model", bound=BaseModel)
 
 
+def full_path(path: str | Path) -> Path:
+    # Unlike Path.expanduser, this leaves a name such as "~notes.csv" alone instead of raising.
+    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
+
+
 def load_toml(path: Path, schema: type[Model], overrides: Iterable[str] = ()) -> Model:
     """Read a TOML file, apply `key.path=value` overrides, and validate it."""
     try:

@@ -60,6 +60,8 @@ class Enrolled(Strict):
     """The job's labels that this site supervises."""
     batch_size: Count
     evaluates: bool
+    batched: bool
+    """The site lets rows share a pass, which trusts the server not to craft its weights."""
     account: Account | None
 
 

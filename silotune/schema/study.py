@@ -11,6 +11,8 @@ from silotune.schema.settings import Strategy
 MEAN = "(mean)"
 """Stands for the mean over the sites. No site can have this name."""
 
+Verdict = Literal["better", "worse", "within the interval", "no interval"]
+
 
 class Compare(Strict):
     """Read by `silotune compare` only."""
@@ -36,7 +38,7 @@ class Estimate(Strict):
 class Figure(Estimate):
     seeds: list[float]
     job_minus_this: Estimate | None = None
-    job_is: Literal["better", "worse", "within the interval"] | None = None
+    job_is: Verdict | None = None
 
 
 class Cost(Strict):

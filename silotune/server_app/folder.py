@@ -1,7 +1,7 @@
 """The run folder: claiming one, reopening one, and where its files are."""
 
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
@@ -11,7 +11,15 @@ from filelock import FileLock, Timeout
 from silotune.eval.report import run_report
 from silotune.privacy.ledger import Ledger
 from silotune.schema.errors import InputError
-from silotune.schema.files import load_json, load_json_lines, load_toml, save_json, save_toml, write_atomically
+from silotune.schema.files import (
+    full_path,
+    load_json,
+    load_json_lines,
+    load_toml,
+    save_json,
+    save_toml,
+    write_atomically,
+)
 from silotune.schema.job import Job
 from silotune.schema.run import Audit, Evaluation, Manifest, Round, Summary
 from silotune.schema.site import Site
@@ -43,7 +51,7 @@ def held(folder: Path) -> Iterator[None]:
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
-        self.path = path.expanduser().absolute()
+        self.path = full_path(path)
         self.manifest = self.path / "run.json"
         self.job = self.path / "job.toml"
         self.summary = self.path / "summary.json"
@@ -74,6 +82,12 @@ class RunFolder:
 
     def history(self) -> list[Round]:
         return load_json_lines(self.metrics, Round)
+
+    def check_data(self, digests: Mapping[str, str], fix: str) -> None:
+        began = load_json(self.manifest, Manifest).data_digests
+        for source, digest in digests.items():
+            if began.get(source) != digest:
+                raise InputError(f"{source} has changed since the run began. {fix}")
 
     def write_report(self, summary: Summary) -> None:
         evaluation = load_json(self.evaluation, Evaluation) if self.evaluation.exists() else None
@@ -112,7 +126,7 @@ class RunFolder:
             run=uuid.uuid4().hex,
             sites=list(setup.spec.budgets),
             simulated=bool(simulation.sites),
-            data_digests=simulation.digests,
+            data_digests=setup.digests,
             shared_records=simulation.shared,
         )
         save_json(self.manifest, manifest)
@@ -127,9 +141,7 @@ class RunFolder:
                 f"The run in {self.path} began with another `{changed[0]}`. Resume it with the same job and options "
                 f"({self.job} has them all), or start a new run."
             )
-        for source, digest in setup.simulation.digests.items():
-            if manifest.data_digests.get(source) != digest:
-                raise InputError(f"{source} has changed since the run began. Restore it, or start a new run.")
+        self.check_data(setup.digests, "Restore it, or start a new run.")
         # A run may go on with other hardware settings, after running out of memory for instance.
         for name in setup.simulation.sites:
             file = self.site_file(name)

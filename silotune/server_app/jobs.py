@@ -8,14 +8,14 @@ import tomli_w
 
 from silotune.data.table import locate
 from silotune.schema.errors import InputError
-from silotune.schema.files import load_toml
+from silotune.schema.files import full_path, load_toml
 from silotune.schema.job import Job
 
 
 def load_job(path: str | Path, data_root: str | Path | None = None, overrides: Iterable[str] = ()) -> Job:
     """Relative paths start at `data_root`, or at the job file's folder. `overrides` are `key.path=value`."""
-    path = Path(path).expanduser().absolute()
-    root = Path(data_root).expanduser().resolve() if data_root else path.parent.resolve()
+    path = full_path(path)
+    root = full_path(data_root).resolve() if data_root else path.parent.resolve()
     if data_root and not root.is_dir():
         raise InputError(f"The data root {root} is not a folder. Check the path.")
     document = as_document(load_toml(path, Job, overrides))

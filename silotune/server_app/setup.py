@@ -1,8 +1,11 @@
 """Everything that can be checked before a run exists. Nothing here writes a file or spends a budget."""
 
+import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
+
+import safetensors.numpy
 
 from silotune.eval.scorers import load_scorers
 from silotune.privacy.accounting import lifetime_filter
@@ -31,6 +34,16 @@ class Setup:
     accounts: dict[str, Account | None]
     validator: Validator | None
     weights: Weights
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """Of all that the job reads, apart from the base model."""
+        digests = dict(self.simulation.digests)
+        if self.job.validation and self.validator:
+            digests[self.job.validation.file] = self.validator.digest
+        if self.job.start_from:
+            digests[self.job.start_from] = hashlib.sha256(safetensors.numpy.save(self.weights)).hexdigest()
+        return digests
 
     def load_scorers(self, *, for_sites: bool) -> None:
         """A scorer that cannot load should say so before there is a run."""

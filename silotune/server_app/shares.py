@@ -11,6 +11,7 @@ from silotune.data.partition import hold_out, partition, take_units
 from silotune.data.record import Record
 from silotune.data.records import supervised, to_records
 from silotune.data.table import read_table
+from silotune.data.template import parse_template
 from silotune.schema.columns import Columns
 from silotune.schema.errors import InputError, nearest
 from silotune.schema.job import Job
@@ -42,11 +43,17 @@ def read_shares(job: Job) -> tuple[dict[str, Share], dict[str, str]]:
     if job.task == "multi-label":
         _check_labels(job, shares)
     for name, share in shares.items():
-        check_groups(f"Site '{name}'", share.test)
+        check_groups(f"Site '{name}'", share.columns, share.test)
     return {name: _spelt_out(job, s, files.headers[s.train_file]) for name, s in shares.items()}, files.digests
 
 
-def check_groups(whose: str, records: list[Record]) -> None:
+def check_groups(whose: str, columns: Columns, records: list[Record]) -> None:
+    """Groups' names go into reports, so they must be neither patients' ids nor their notes."""
+    templates = (columns.text, columns.text_pair, columns.prompt, columns.response)
+    filled = [parse_template(template, "text").columns for template in templates if template]
+    private = [columns.unit, columns.messages, *(names[0] for names in filled if len(names) == 1)]
+    if columns.group and fold(columns.group) in {fold(name) for name in private if name}:
+        raise InputError(f"{whose} is grouped by '{columns.group}', which holds its texts or units. Use another.")
     if (count := len({record.group for record in records})) > MAX_GROUPS:
         raise InputError(
             f"{whose} has {count:,} groups, above the limit of {MAX_GROUPS}. Set `group` to a coarser column."

@@ -1,6 +1,6 @@
 """summary.json, from a run's progress and what its sites last reported."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 
 from silotune import __version__
@@ -48,7 +48,7 @@ def summarise(
         group_fairness=spreads(by_group(scores)),
         scorers=job.evaluation.also(*(table.metric for table in (job.feedback, job.validation) if table)).scorers(),
         shared_records=manifest.shared_records,
-        caveats=caveats(job, manifest, sites),
+        caveats=caveats(job, manifest, sites, [name for name, m in strategy.members.items() if m.enrolled.batched]),
         versions=versions(),
     )
 
@@ -57,15 +57,21 @@ def versions() -> dict[str, str]:
     return {"silotune": __version__} | {name: version(name) for name in ("flwr", "torch", "transformers", "opacus")}
 
 
-def caveats(job: Job, manifest: Manifest, sites: Mapping[str, SiteSummary]) -> list[str]:
+def caveats(job: Job, manifest: Manifest, sites: Mapping[str, SiteSummary], batched: Sequence[str]) -> list[str]:
     """They go into the model card too, so none holds a figure that was counted in the data."""
     if job.privacy.mechanism != "dp-sgd":
         return []
     found = []
-    if manifest.simulated:
-        found.append("Simulated sites share passes between rows, which trusts the server not to craft its weights.")
+    if not manifest.simulated:
+        found.append(
+            "The guarantee needs each site to have run Silotune's own code, with its ledger intact. A stock Flower "
+            "SuperNode runs whatever code the operator sends."
+        )
+    if batched:
+        who = "Simulated sites" if manifest.simulated else f"Some sites ({', '.join(batched)})"
+        found.append(f"{who} share passes between rows, which trusts the server not to craft its weights.")
     if not all(site.size_declared for site in sites.values()):
-        found.append("A simulated site with no declared size uses its true number of units, which is then treated as public.")
+        found.append("A simulated site with no declared size uses its true number of units, and treats it as public.")
     if any(site.metrics and not site.metrics.noise for site in sites.values()):
         found.append(
             "Scores on the sites' held-out files are exact. The guarantee does not cover anyone in those files."

@@ -9,6 +9,7 @@ from silotune.eval.scores import score
 from silotune.schema.errors import InputError
 from silotune.schema.job import Job, Validation
 from silotune.schema.metrics import Scores, main_metric
+from silotune.server_app.shares import check_groups
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.backbone import load_backbone
 from silotune.training.cache import FrozenCache
@@ -25,7 +26,10 @@ class Validator:
         self.scoring = job.evaluation.also(self.metric, proxy)
         own = {key: getattr(settings, key) or None for key in ("unit", "unit_pattern", "group")}
         columns = settings.over(job.data).model_copy(update=own)
-        records = to_records(read_table(settings.file, columns), columns, job.task, job.labels, strict=True).records
+        table = read_table(settings.file, columns)
+        self.digest = table.digest()
+        records = to_records(table, columns, job.task, job.labels, strict=True).records
+        check_groups("The validation file", columns, records)
         records = take_units(records, settings.max_units, job.data_seed) if settings.max_units else records
         encoded = self._architecture.encoder(job.training).encode(records)
         self._examples = [example for example in encoded if example is not None]

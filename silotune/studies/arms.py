@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from silotune.privacy.budget import batch_size
 from silotune.schema.errors import InputError, nearest
-from silotune.schema.files import describe
+from silotune.schema.files import apply_overrides, describe
 from silotune.schema.job import Job
 from silotune.schema.settings import Scales
 from silotune.server_app.jobs import as_document
@@ -20,6 +20,7 @@ Kind = Literal["untrained", "alone", "pooled", "federated"]
 
 USUAL = ("base", "alone", "alone-non-private", "pooled", "non-private", "job")
 ABLATIONS = ("uniform-budget", "static-noise", "uniform-scales")
+_PLAIN = ("alone-non-private", "pooled", "non-private", "weight-noise")
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class _Change:
     description: str
     edits: Sequence[Callable[[Document], None]] = ()
     kind: Kind = "federated"
-    tuned_like: str = ""
+    tuned_like: str = "job"
     """The arm whose overrides this one takes, if it has none of its own."""
 
 
@@ -62,7 +63,7 @@ def plan_arms(setup: Setup, load: Callable[[Sequence[str]], Job]) -> tuple[list[
                 f"Did you mean '{guess}'?" if guess else f"Choose from {', '.join(known)}, or add it to [compare.set]."
             )
             raise InputError(f"There is no arm '{name}'. {fix}")
-        arm = _arm(name, known.get(name, _Change("The job.")), asked.set, load)
+        arm = _arm(name, known.get(name, _Change("The job.", tuned_like=name)), asked.set, load)
         if (
             name != "job"
             and "job" in names
@@ -72,7 +73,23 @@ def plan_arms(setup: Setup, load: Callable[[Sequence[str]], Job]) -> tuple[list[
             notes.append(f"`{name}` is left out, because it would be the same as the job.")
         else:
             arms.append(arm)
+    if untuned := [name for name in names if name in _PLAIN and not {name, "non-private"} & asked.set.keys()]:
+        notes.append(
+            f"These arms have the job's learning rates, which may not suit them: {', '.join(untuned)}. "
+            "Tune them under [compare.set]."
+        )
     return arms, notes
+
+
+def alone_at(job: Job, site: str) -> Job:
+    """The job at one site, without feedback if that needs scores which this site does not release."""
+    feedback, given = job.feedback, job.site(site)
+    if feedback and feedback.source == "sites":
+        exact, grouped = given.release == "releasable", feedback.over == "groups"
+        lacking = not exact and (given.release == "none" or grouped or feedback.metric == "auroc")
+        if lacking or (grouped and not given.over(job.data).group):
+            feedback = None
+    return job.model_copy(update={"only_site": site, "feedback": feedback})
 
 
 def _arm(name: str, change: _Change, sets: Mapping[str, list[str]], load: Callable[[Sequence[str]], Job]) -> ArmPlan:
@@ -81,6 +98,8 @@ def _arm(name: str, change: _Change, sets: Mapping[str, list[str]], load: Callab
         document = as_document(load(overrides))
         for edit in change.edits:
             edit(document)
+        if change.kind == "pooled" and name in sets:
+            apply_overrides(document, [each for each in overrides if each.startswith("training.batch_size")])
         job = Job.model_validate(document)
     except (InputError, ValidationError) as error:
         cause = describe(error) if isinstance(error, ValidationError) else error
@@ -96,7 +115,7 @@ def _built_in(setup: Setup) -> dict[str, _Change]:
     plain = "non-private"
     return {
         "base": _Change(
-            "The model before training. A new classifier gives every text the same answer.", (), "untrained"
+            "The model before training. A new classifier counts as giving the commonest answer.", (), "untrained"
         ),
         "alone": _Change("Each site trains by itself, with the job's privacy.", [_alone], "alone"),
         "alone-non-private": _Change("Each site trains by itself, with no privacy.", [_alone, _plain], "alone", plain),
@@ -107,7 +126,9 @@ def _built_in(setup: Setup) -> dict[str, _Change]:
             plain,
         ),
         plain: _Change("Federated, with no privacy.", [_plain]),
-        "weight-noise": _Change("Federated, with noise on the trained weights.", [_weight_noise], tuned_like=plain),
+        "weight-noise": _Change(
+            "Federated, with noise on the trained weights.", [partial(_unaccounted, "weight-noise")], tuned_like=plain
+        ),
         "job": _Change("The job as it is."),
         "uniform-budget": _Change("Every site at the smallest of the budgets.", [partial(_budget, strictest)]),
         "static-noise": _Change("The job without utility feedback.", [_static]),
@@ -121,11 +142,15 @@ def _static(document: Document) -> None:
 
 def _plain(document: Document) -> None:
     _static(document)
-    document["privacy"]["mechanism"] = "none"
+    _unaccounted("none", document)
 
 
-def _weight_noise(document: Document) -> None:
-    document["privacy"]["mechanism"] = "weight-noise"
+def _unaccounted(mechanism: str, document: Document) -> None:
+    """With no budget to charge them to, noisy scores would not be released at all."""
+    document["privacy"]["mechanism"] = mechanism
+    for site in document.get("sites", {}).values():
+        if site.get("release") == "noisy":
+            site["release"] = "releasable"
 
 
 def _alone(document: Document) -> None:

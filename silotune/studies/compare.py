@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from silotune.client_app.holdings import sharing_frozen_layers
 from silotune.eval.report import comparison_report
 from silotune.privacy.statement import shared_lines
 from silotune.schema.errors import InputError
@@ -20,6 +21,7 @@ from silotune.studies.statistics import tabulate
 from silotune.studies.trials import Outcome, Trials
 
 JSON, CSV, REPORT = "comparison.json", "comparison.csv", "report.html"
+_MARK = ".comparison"
 
 
 def run_comparison(load: Callable[[Sequence[str]], Job], folder: Path) -> Comparison:
@@ -29,11 +31,8 @@ def run_comparison(load: Callable[[Sequence[str]], Job], folder: Path) -> Compar
         raise InputError("A comparison needs every site's files on this machine. Give each site a `train` file.")
     if job.pooled or job.only_site:
         raise InputError("A comparison makes its own pooled and single-site arms. Remove `pooled` and `only_site`.")
-    if (
-        folder.exists()
-        and not (folder / "arms").is_dir()
-        and (folder.is_file() or {*folder.iterdir()} - {folder / LOCK})
-    ):
+    mark = folder / _MARK
+    if folder.exists() and not mark.exists() and (folder.is_file() or {*folder.iterdir()} - {folder / LOCK}):
         raise InputError(f"{folder} is neither empty nor a comparison. Choose another --out.")
     asked, setup = job.compare, prepare(job)
     metric = asked.metric or main_metric(job.task)
@@ -46,7 +45,8 @@ def run_comparison(load: Callable[[Sequence[str]], Job], folder: Path) -> Compar
             raise InputError(f"The arm '{plan.name}': {error}") from None
 
     outcomes: dict[str, list[Outcome]] = {plan.name: [] for plan in plans}
-    with held(folder):
+    with held(folder), sharing_frozen_layers():
+        mark.touch()
         for number in range(asked.seeds):
             for trials in arms:
                 if number == 0 or trials.arm.kind != "untrained":

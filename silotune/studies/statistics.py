@@ -9,15 +9,14 @@ import zlib
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from statistics import fmean
-from typing import Literal
 
 import numpy as np
 
 from silotune.eval.fairness import spreads
 from silotune.eval.scores import Samples, interval
 from silotune.schema.metrics import METRICS, Figures, Metric, signed
-from silotune.schema.study import MEAN, Arm, Cost, Estimate, Figure
-from silotune.studies.arms import ArmPlan
+from silotune.schema.study import MEAN, Arm, Cost, Estimate, Figure, Verdict
+from silotune.studies.arms import ArmPlan, Kind
 from silotune.studies.trials import Outcome
 
 _Key = tuple[str, str]
@@ -42,7 +41,7 @@ def tabulate(
             for site, each in figures.items()
             if site != MEAN
         }
-        curves = [_curve(outcome, metric, plan.kind == "federated") for outcome in runs if outcome.runs]
+        curves = [_curve(outcome, metric, plan.kind) for outcome in runs if outcome.runs]
         reached = [cost for curve in curves if (cost := _to_target(curve, metric, target))]
         arms[name] = Arm(
             description=plan.description,
@@ -97,8 +96,10 @@ def _figure(key: str, samples: np.ndarray, seeds: np.ndarray, job: np.ndarray | 
     )
 
 
-def _verdict(difference: Estimate, metric: str) -> Literal["better", "worse", "within the interval"]:
-    if difference.low is None or difference.high is None or difference.low <= 0 <= difference.high:
+def _verdict(difference: Estimate, metric: str) -> Verdict:
+    if difference.low is None or difference.high is None:
+        return "no interval"
+    if difference.low <= 0 <= difference.high:
         return "within the interval"
     return "better" if signed(difference.low, metric) > 0 else "worse"
 
@@ -114,15 +115,16 @@ def _gain_kept(name: str, pooled: Mapping[str, Mapping[_Key, np.ndarray]]) -> di
     return kept
 
 
-def _curve(outcome: Outcome, metric: Metric, travels: bool) -> list[tuple[float | None, int]]:
-    """After each round: the mean over the sites if they were scored, and the bytes so far."""
+def _curve(outcome: Outcome, metric: Metric, kind: Kind) -> list[tuple[float | None, int]]:
+    """After each round: the mean over the sites if all were scored, and the bytes so far."""
+    everyone = 1 if kind == "pooled" else max(1, sum(metric in samples for samples in outcome.samples.values()))
     histories = [history for _, history in outcome.runs]
     means, sent = [], []
     for at in range(max(map(len, histories))):
         sites = [site for history in histories for site in history[min(at, len(history) - 1)].sites.values()]
         values = [value for site in sites if (value := getattr(site.metrics, metric, None)) is not None]
-        means.append(fmean(values) if values else None)
-        sent.append(sum(site.bytes_down + site.bytes_up for site in sites) if travels else 0)
+        means.append(fmean(values) if len(values) >= everyone else None)
+        sent.append(sum(site.bytes_down + site.bytes_up for site in sites) if kind == "federated" else 0)
     return list(zip(means, accumulate(sent), strict=True))
 
 

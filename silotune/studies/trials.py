@@ -9,19 +9,19 @@ from pathlib import Path
 
 import numpy as np
 
-from silotune.eval.measures import Measures
+from silotune.eval.measures import Measures, by_frequency
 from silotune.eval.scores import Samples, resample
 from silotune.runtime.embedded import run_embedded
 from silotune.schema.files import load_json, save_json, write_atomically
 from silotune.schema.job import Job
-from silotune.schema.metrics import METRICS, Metric
+from silotune.schema.metrics import METRICS, Metric, Scoring
 from silotune.schema.progress import watcher
 from silotune.schema.run import Round, Summary
 from silotune.schema.study import Compare, Trial
 from silotune.server_app.folder import RunFolder
 from silotune.server_app.jobs import job_toml
 from silotune.server_app.setup import prepare
-from silotune.studies.arms import ArmPlan
+from silotune.studies.arms import ArmPlan, alone_at
 from silotune.studies.evaluation import Examiner, held_out
 from silotune.training.adapter import load_weights
 from silotune.training.architecture import Architecture
@@ -40,15 +40,11 @@ class Trials:
 
     def __init__(self, arm: ArmPlan, folder: Path, metric: Metric, target: float | None) -> None:
         self.arm, self._folder = arm, folder / "arms" / arm.name
-        # The runs measure only what steers them. The rest is measured once, by `_score`.
-        scoring = arm.job.evaluation.also(metric if target is not None else None).model_copy(update={"metrics": []})
-        server = arm.job.server.model_copy(update={"evaluate_every": 1} if target is not None else {})
-        self._job = arm.job.model_copy(update={"evaluation": scoring, "server": server, "compare": Compare()})
+        self._job = _for_training(arm.job, None if target is None else metric)
         setup = prepare(self._job)
         setup.load_scorers(for_sites=True)
-        self._digests, self._start = setup.simulation.digests, setup.weights
-        wanted = arm.job.evaluation.also(metric).wanted()
-        self._scored = arm.job.model_copy(update={"evaluation": scoring.model_copy(update={"metrics": wanted})})
+        self._digests, self._start = setup.digests, setup.weights
+        self._scored = arm.job.model_copy(update={"evaluation": arm.job.evaluation.also(metric)})
         self.scorers = self._scored.evaluation.scorers()
         Examiner(self._scored)
         self._held_out = held_out(setup.simulation)
@@ -62,13 +58,13 @@ class Trials:
             runs = {}
         file, digest = folder / "trial.json", self._digest(job)
         trial = load_json(file, Trial) if file.exists() else None
-        finished = trial is not None and trial.digest == digest
+        finished = trial is not None and trial.digest == digest and all(r.summary.exists() for r in runs.values())
         name = self.arm.name + (f", run {number + 1} of {seeds}" if seeds > 1 and runs else "")
         watcher().comparing(f"{name}: finished earlier" if finished else name)
         if trial is None or not finished:
             folder.mkdir(parents=True, exist_ok=True)
             for site, run in runs.items():
-                _train(job.model_copy(update={"only_site": site or job.only_site}), folder, run)
+                _train(alone_at(job, site) if site else job, folder, run)
             trial = Trial(digest=digest, samples=self._score(folder, runs))
             write_atomically(file, trial.model_dump_json().encode())
         samples = {
@@ -88,6 +84,9 @@ class Trials:
         for site, records in self._held_out.items():
             run = runs.get(site, runs.get(None))
             measures[site] = examiner.measure(load_weights(run.adapter, architecture) if run else self._start, records)
+            # A new head always says the first label, which any arm would beat by saying the commonest.
+            if not run and not self._job.scores_its_start:
+                measures[site] = by_frequency(measures[site])
         save_json(folder / "evaluation.json", examiner.evaluation(measures))
         return {
             site: {
@@ -97,6 +96,20 @@ class Trials:
             }
             for site, each in measures.items()
         }
+
+
+def _for_training(job: Job, tracked: Metric | None) -> Job:
+    """The runs measure only what steers them, and `tracked`. The rest is measured once they are over, so that it can
+    change without training again."""
+    scoring = job.evaluation.also(tracked).model_copy(update={"metrics": []})
+    steering = scoring.also(*(table.metric for table in (job.feedback, job.validation) if table)).wanted()
+    idle = tuple(metric for metric in ("bertscore", "toxicity") if metric not in steering)
+    scoring = Scoring(**{key: value for key, value in scoring if not key.startswith(idle)})
+    # Scoring more often would change a job whose scores steer it, or cost it budget.
+    steered = job.feedback is not None and job.feedback.source == "sites"
+    fixed = steered or any(site.release == "noisy" for site in job.sites.values())
+    server = job.server.model_copy(update={"evaluate_every": 1} if tracked and not fixed else {})
+    return job.model_copy(update={"evaluation": scoring, "server": server, "compare": Compare()})
 
 
 def _train(job: Job, folder: Path, run: RunFolder) -> None:

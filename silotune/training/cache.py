@@ -13,12 +13,12 @@ class FrozenCache:
 
     def __init__(self, megabytes: int) -> None:
         self._room = megabytes * 2**20
-        self._values: dict[Example, torch.Tensor] = {}
+        self._values: dict[tuple[tuple[int, ...], ...], torch.Tensor] = {}
 
     def get(self, example: Example) -> torch.Tensor | None:
-        return self._values.get(example)
+        return self._values.get((example.ids, example.type_ids))
 
     def put(self, example: Example, value: torch.Tensor) -> None:
-        if value.nbytes <= self._room:
+        if value.nbytes <= self._room and self.get(example) is None:
             self._room -= value.nbytes
-            self._values[example] = value.clone()
+            self._values[example.ids, example.type_ids] = value.clone()

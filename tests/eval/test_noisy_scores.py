@@ -6,6 +6,7 @@ import torch
 
 from silotune.eval import noisy
 from silotune.eval.judge import Judge
+from silotune.eval.measures import single_label
 from silotune.eval.scorers import load_scorers
 from silotune.eval.scores import score
 from silotune.privacy.plan import Plan
@@ -57,6 +58,18 @@ def test_with_little_noise_they_are_the_exact_scores(model_of, family, task):
     assert ours.measured() == pytest.approx({k: v for k, v in exact.measured().items() if k != "auroc"}, abs=2e-3)
     assert (ours.labels or {}).keys() == (exact.labels or {}).keys()
     assert (ours.intervals, ours.groups) == ({}, None)
+
+
+def test_with_many_classes_accuracy_is_unbiased_and_its_noise_is_stated(model_of, monkeypatch):
+    judge, weights, plan, _ = setting(model_of("bert"), "classification", noise=10.0)
+    labels = [f"class {number}" for number in range(30)]
+    monkeypatch.setattr(judge.learner, "recipe", judge.learner.recipe.model_copy(update={"labels": labels}))
+    monkeypatch.setattr(judge, "measure", lambda *_: single_label([], np.zeros((0, 30)), labels))
+    sums = torch.tensor([20.0, 40 / 3, 40 / 3] * 30 + [200.0, 1000.0], dtype=torch.float64)
+    monkeypatch.setattr(noisy, "clipped_total", lambda *given: sums)
+    released = [noisy.noisy_scores(judge, weights, [], plan, labels) for _ in range(400)]
+    assert np.mean([each.accuracy for each in released]) == pytest.approx(0.6, abs=0.02)
+    assert np.std([each.accuracy for each in released]) == pytest.approx(released[0].noise, rel=0.15)
 
 
 def test_the_noise_has_the_charged_deviation_and_hides_the_count(model_of, monkeypatch):

@@ -145,3 +145,10 @@ def test_server_adam_equals_that_of_pytorch():
         theirs.grad = -torch.from_numpy(change)
         reference.step()
     assert np.allclose(ours["w"], theirs.detach(), atol=1e-5)
+
+
+def test_the_report_names_a_real_site_that_trusts_the_server(play, tmp_path):
+    play(east={"policy": {"arithmetic": "batched"}}, rounds=1)
+    report = (tmp_path / "run/report.html").read_text()
+    assert "Some sites (east) share passes" in report
+    assert "runs whatever code the operator sends" in report

@@ -1,5 +1,6 @@
 import csv
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from silotune.client_app import work
 from silotune.eval.scores import interval
 from silotune.schema.study import MEAN
 from silotune.studies.statistics import over_runs
+from silotune.training.cache import FrozenCache
 from tests import jobs
 from tests.server_app.test_runs import StopAfter
 
@@ -112,6 +114,67 @@ def test_a_restart_goes_on_where_it_stopped_and_seeds_keep_the_split(tmp_path, m
     jobs.write_notes(tmp_path / "all.csv", 80, seed=1)
     with pytest.raises(silotune.InputError, match="has changed"):
         steps()
+
+
+def test_a_restart_notices_every_input_and_retrains_only_what_is_gone(tmp_path, model_of):
+    job = jobs.write_generation_job(tmp_path, model_of("qwen2"), rounds=1, validation="public.csv")
+
+    def steps(*overrides):
+        counter = StopAfter(1000)
+        arguments = {"out": tmp_path / "study", "overrides": ['compare.arms=["job"]', *overrides]}
+        return silotune.compare(job, watcher=counter, **arguments).comparison, 1000 - counter.left
+
+    assert steps()[1] == 4
+    scorer = [f"evaluation.bertscore_model={model_of('roberta')}", "evaluation.bertscore_layer=2"]
+    comparison, taken = steps('evaluation.metrics=["bertscore"]', *scorer)
+    assert (taken, "bertscore" in comparison.arms["job"].figures[MEAN]) == (0, True)
+    shutil.rmtree(tmp_path / "study/arms/job/seed-1/run")
+    assert steps()[1] == 4
+    jobs.write_notes(tmp_path / "public.csv", 31)
+    with pytest.raises(silotune.InputError, match=r"public\.csv has changed"):
+        steps()
+
+
+@pytest.mark.parametrize("labels", [["routine", "urgent"], ["urgent", "routine"]])
+def test_the_base_of_a_classifier_is_the_commonest_answer(tmp_path, model_of, labels):
+    job = jobs.write_job(tmp_path, model_of("bert"), sites=["north"], labels=labels, compare={"arms": ["base"]})
+    rows = [[n, "chest", "urgent" if n < 2 else "routine", 0, 0] for n in range(10)]
+    jobs.write_notes(tmp_path / "north-test.csv", 0, extra=rows)
+    base = silotune.compare(job, out=tmp_path / "study").comparison.arms["base"].figures[MEAN]
+    assert (base["accuracy"].value, base["auroc"].value) == (0.8, 0.5)
+
+
+def test_a_target_leaves_feedback_alone_and_is_not_judged_on_some_of_the_sites(tmp_path, model_of, command):
+    tables = {"feedback": FEEDBACK, "server": {"evaluate_every": 2}, "site": {"north": {"release": "none"}}}
+    job = jobs.write_job(tmp_path, model_of("bert"), **tables)
+    code, out, _ = command("compare", job, "--arm", "job", "--arm", "alone", "--target", 0.01, "--out", "study")
+    assert (code, out.count("not scored at every site")) == (0, 2)
+    history = (tmp_path / "study/arms/job/seed-1/run/metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["noise_factor"] for line in history] == [1, 1, 0.9]
+
+
+def test_tuning_reaches_the_arms_that_must_match_and_its_absence_is_noted(tmp_path, model_of):
+    tuned = {"job": ["lora.rank=3"], "pooled": ["training.batch_size=4"]}
+    asked = {"arms": ["job", "alone", "pooled", "non-private"], "set": tuned}
+    job = jobs.write_job(tmp_path, model_of("bert"), rounds=1, compare=asked)
+    result = silotune.compare(job, out=tmp_path / "study")
+    assert (resolved(result, "alone", "at-north").lora.rank, resolved(result, "pooled").training.batch_size) == (3, 4)
+    assert any("may not suit them: non-private." in note for note in result.comparison.notes)
+
+
+def test_a_difference_with_no_interval_gets_no_verdict(tmp_path, model_of):
+    job = jobs.write_job(tmp_path, model_of("bert"), rounds=1, compare={"arms": ["base", "job"]})
+    jobs.write_notes(tmp_path / "north-test.csv", 1)
+    base = silotune.compare(job, out=tmp_path / "study").comparison.arms["base"]
+    assert base.figures[MEAN]["accuracy"].job_is == "no interval"
+
+
+def test_arms_on_the_same_model_share_the_cache_of_its_frozen_layers(tmp_path, model_of, monkeypatch):
+    computed, put = [], FrozenCache.put
+    monkeypatch.setattr(FrozenCache, "put", lambda *given: computed.append(given[0]) or put(*given))
+    job = jobs.write_job(tmp_path, model_of("bert"), lora={"layers": 1}, compare={"arms": ["job", "non-private"]})
+    silotune.compare(job, out=tmp_path / "study")
+    assert len(set(computed)) == 1
 
 
 def test_generation_arms(tmp_path, model_of):

@@ -47,12 +47,35 @@ def test_a_bare_adapter_is_scored_on_a_file_or_a_job(finished, command, tmp_path
         (["--group", "ward"], "has no column 'ward'"),
         (["--set", 'labels=["urgent", "routine"]'], "Give the job the same"),
         (["--set", "sites.north.test=", "--set", "sites.south.test="], "no held-out rows"),
-        (["--group", "note", "--set", "sites.north.test=../north.csv"], "above the limit of 50"),
+        (["--group", "note", "--set", "data.text={fever}", "--set", "sites.north.test=../north.csv"], "limit of 50"),
+        (["--group", "Note"], "holds its texts or units"),
+        (["--group", "patient"], "holds its texts or units"),
     ],
 )
 def test_bad_input(finished, command, arguments, message):
     code, _, err = command("evaluate", finished.folder, *arguments)
     assert (code, message in err, len(err.splitlines())) == (2, True, 1)
+
+
+def test_only_scores_on_the_runs_own_held_out_rows_are_saved(tmp_path, model_of, caplog):
+    run = silotune.run(jobs.write_job(tmp_path, model_of("bert"), rounds=1, holdout=0.3), out=tmp_path / "run").folder
+    silotune.evaluate(run, overrides=["data_seed=1"])
+    assert ((run / "evaluation.json").exists(), "not saved" in caplog.text) == (False, True)
+    jobs.write_notes(tmp_path / "north.csv", 41)
+    with pytest.raises(silotune.InputError, match=r"north\.csv has changed"):
+        silotune.evaluate(run)
+
+
+def test_a_file_is_scored_on_every_label_that_it_has_and_on_all_its_rows(tmp_path, model_of):
+    site = {"north": {"labels": ["urgent"], "filter": {"fever": [1]}}, "south": {"labels": ["fever"]}}
+    job = jobs.write_job(
+        tmp_path, model_of("bert"), task="multi-label", labels=["urgent", "fever"], site=site, rounds=1
+    )
+    run = silotune.run(job, out=tmp_path / "run").folder
+    found = silotune.evaluate(run, tmp_path / "south-test.csv").sites["file"]
+    assert (found.rows, list(found.metrics.labels)) == (45, ["urgent", "fever"])
+    (tmp_path / "one.csv").write_text("patient,note,fever\np,severe chest,1\n")
+    assert list(silotune.evaluate(run, tmp_path / "one.csv").sites["file"].metrics.labels) == ["fever"]
 
 
 def test_tensorboard_has_every_round(finished):
