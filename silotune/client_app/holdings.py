@@ -18,14 +18,13 @@ from silotune.schema.settings import Compute
 from silotune.schema.site import Dataset, RowSelection
 from silotune.schema.spec import JobSpec
 from silotune.training.architecture import Architecture
-from silotune.training.cache import FrozenCache
+from silotune.training.cache import FrozenCache, shared_cache
 
 log = logging.getLogger(__name__)
 
 Value = TypeVar("Value")
 
 _kept: ContextVar[dict[Hashable, Any] | None] = ContextVar("kept", default=None)
-_frozen: ContextVar[dict[Hashable, FrozenCache] | None] = ContextVar("frozen", default=None)
 
 
 @contextmanager
@@ -41,16 +40,6 @@ def keeping_data() -> Iterator[None]:
         _kept.reset(token)
 
 
-@contextmanager
-def sharing_frozen_layers() -> Iterator[None]:
-    """Let one run use what the run before it cached, if they have the same model. For whoever holds all the data."""
-    token = _frozen.set({})
-    try:
-        yield
-    finally:
-        _frozen.reset(token)
-
-
 class Holdings:
     def __init__(self, dataset: Dataset, folder: Path, spec: JobSpec, architecture: Architecture) -> None:
         self._dataset, self._folder, self._spec, self._architecture = dataset, folder, spec, architecture
@@ -59,13 +48,7 @@ class Holdings:
         return _keep(("examples", self._folder, self._dataset.rows, part), lambda: self._encode(part))
 
     def cache(self, compute: Compute) -> FrozenCache:
-        shared, model = _frozen.get(), (self._architecture, compute)
-        if shared is None:
-            return _keep("frozen", lambda: FrozenCache(compute.cache_mb))
-        if model not in shared:
-            shared.clear()
-            shared[model] = FrozenCache(compute.cache_mb)
-        return shared[model]
+        return shared_cache(self._architecture, compute) or _keep("frozen", lambda: FrozenCache(compute.cache_mb))
 
     def answers(self) -> AnswerCache:
         return _keep(("answers", self._folder), AnswerCache)

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from silotune.client_app.holdings import sharing_frozen_layers
 from silotune.eval.report import comparison_report
 from silotune.privacy.statement import shared_lines
 from silotune.schema.errors import InputError
@@ -19,6 +18,7 @@ from silotune.server_app.summary import versions
 from silotune.studies.arms import plan_arms
 from silotune.studies.statistics import tabulate
 from silotune.studies.trials import Outcome, Trials
+from silotune.training.cache import sharing_frozen_layers
 
 JSON, CSV, REPORT = "comparison.json", "comparison.csv", "report.html"
 _MARK = ".comparison"

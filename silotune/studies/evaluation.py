@@ -14,6 +14,7 @@ from silotune.schema.run import Evaluation, SiteEvaluation
 from silotune.server_app.simulation import Simulation
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.backbone import load_backbone
+from silotune.training.cache import shared_cache
 from silotune.training.hardware import choose_device
 from silotune.training.learner import Learner
 
@@ -34,8 +35,8 @@ class Examiner:
     def measure(self, weights: Weights, records: Sequence[Record]) -> Measures:
         job, architecture = self._job, Architecture.of(self._job)
         examples = [example for example in architecture.encoder(job.training).encode(records) if example]
-        judge = Judge(Learner(load_backbone(architecture, job.compute), job), self._scorers, self._answers)
-        return judge.measure(weights, examples)
+        learner = Learner(load_backbone(architecture, job.compute), job, shared_cache(architecture, job.compute))
+        return Judge(learner, self._scorers, self._answers).measure(weights, examples)
 
     def evaluation(self, measures: Mapping[str, Measures]) -> Evaluation:
         scoring = self._job.evaluation

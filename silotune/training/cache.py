@@ -1,8 +1,14 @@
 """Outputs of the frozen layers below the lowest adapter, which are the same at every step."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 import torch
 
 from silotune.data.record import Example
+from silotune.schema.settings import Compute
+from silotune.training.architecture import Architecture
 
 
 class FrozenCache:
@@ -22,3 +28,27 @@ class FrozenCache:
         if value.nbytes <= self._room and self.get(example) is None:
             self._room -= value.nbytes
             self._values[example.ids, example.type_ids] = value.clone()
+
+
+_shared: ContextVar[dict[tuple[Architecture, Compute], FrozenCache] | None] = ContextVar("shared", default=None)
+
+
+@contextmanager
+def sharing_frozen_layers() -> Iterator[None]:
+    """Let one run use what the run before it cached, if they have the same model. For whoever holds all the data."""
+    token = _shared.set({})
+    try:
+        yield
+    finally:
+        _shared.reset(token)
+
+
+def shared_cache(architecture: Architecture, compute: Compute) -> FrozenCache | None:
+    """None outside `sharing_frozen_layers`."""
+    caches = _shared.get()
+    if caches is None:
+        return None
+    if (architecture, compute) not in caches:
+        caches.clear()
+        caches[architecture, compute] = FrozenCache(compute.cache_mb)
+    return caches[architecture, compute]
