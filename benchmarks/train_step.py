@@ -136,6 +136,7 @@ def _operations(setting: Setting) -> int:
 def compare(setting: Setting, repeats: int) -> dict[str, Any]:
     chosen = _choose(setting)
     samples: dict[str, list[tuple[float, int]]] = {name: [] for name in chosen}
+    ratios: dict[str, list[float]] = {name: [] for name in chosen}
     rates = []
     # The two tutorial loops do not fit in memory together. So there are two heats, and Silotune is in both.
     for heat in (("silotune", "silotune_isolated", "peft", "peft_tuned"), ("silotune", "opacus", "opacus_tuned")):
@@ -150,10 +151,13 @@ def compare(setting: Setting, repeats: int) -> dict[str, Any]:
                     brief = setting.device.type == "cuda" and name == "silotune_isolated"
                     turn = replace(setting, examples=setting.examples[:16], steps=1) if brief else setting
                     samples[name].append(process.submit(_measure, turn).result())
+                    # A shared machine's speed drifts, so a ratio is taken within one turn.
+                    ratios[name].append(samples["silotune"][-1][0] / samples[name][-1][0])
     result: dict[str, Any] = {
         name: {
             "tokens_per_s": statistics.median(speed for speed, _ in taken),
             "peak_bytes": statistics.median_low(peak for _, peak in taken),
+            "our_speed": statistics.median(ratios[name]),
             "samples": [speed for speed, _ in taken],
             "options": asdict(chosen[name]),
         }
@@ -172,7 +176,7 @@ def show(name: str, result: dict[str, Any]) -> None:
         speed, peak = figures["tokens_per_s"], figures["peak_bytes"]
         options = ", ".join(f"{key}={value}" for key, value in figures["options"].items() if value is not None)
         print(
-            f"{contender:18}{speed:10,.0f}{peak / 1e9:9.2f}{ours['tokens_per_s'] / speed:10.2f}x"
+            f"{contender:18}{speed:10,.0f}{peak / 1e9:9.2f}{figures['our_speed']:10.2f}x"
             f"{ours['peak_bytes'] / peak:11.2f}x  {options}"
         )
     print(
