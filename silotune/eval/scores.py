@@ -60,7 +60,7 @@ def score(measures: Measures, site: str, *, intervals: bool = True) -> Scores:
 
 def to_scores(samples: Mapping[str, np.ndarray], labels: Sequence[str]) -> Scores:
     each = {label: Figures(**_fields(samples, f"/{label}")) for label in labels}
-    majority = {
+    majority: dict[str, Any] = {
         key: float(value[0]) for key, value in samples.items() if key.startswith("majority") and _defined(value)
     }
     return Scores(
