@@ -16,7 +16,7 @@ from silotune.schema.files import apply_overrides, describe, load_json, save_jso
 from silotune.schema.job import Job
 from silotune.schema.run import AdapterInfo, Evaluation, Summary
 from silotune.server_app.folder import RunFolder, held
-from silotune.server_app.jobs import as_document, load_job
+from silotune.server_app.jobs import load_job
 from silotune.server_app.shares import check_groups
 from silotune.server_app.simulation import simulate
 from silotune.studies.evaluation import Examiner, held_out
@@ -41,8 +41,7 @@ def evaluate(
 
     The rows are those of `file`, or else the held-out files of `job`, or else those of the run's own job. In the last
     case, unless `overrides` could change the rows, the result is also saved in the run folder and shown in its report.
-    `overrides` are `key.path=value`, and
-    `model` says where the base model is, if it has moved.
+    `overrides` are `key.path=value`, and `model` says where the base model is, if it has moved.
     """
     if data_root and not job:
         raise InputError("--data-root applies to a job file's relative paths. Name that file with --job.")
@@ -92,10 +91,9 @@ def _for_a_file(job: Job | None, info: AdapterInfo, overrides: Sequence[str]) ->
     """The file is read like the first site's, or with no job as the adapter's inputs were. That site's choice of
     rows does not apply, and every site's labels do."""
     document: dict[str, Any] = info.recipe.model_dump()
-    if job:
-        document |= {key: as_document(job)[key] for key in ("evaluation", "scorer_paths", "compute")}
     columns = info.columns
     if job:
+        document |= job.model_dump(include={"evaluation", "scorer_paths", "compute"}, exclude_none=True)
         labels = {key: name for site in job.sites.values() for key, name in (site.over(job.data).labels or {}).items()}
         wider = {"filter": job.data.filter, "exclude": job.data.exclude} | ({"labels": labels} if labels else {})
         columns = job.first_columns.model_copy(update=wider)

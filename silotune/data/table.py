@@ -3,7 +3,6 @@
 import gzip
 import hashlib
 import json
-import os
 import zlib
 from collections.abc import Set
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from silotune.data.template import parse_template
 from silotune.schema.columns import Columns
 from silotune.schema.decoding import decode
 from silotune.schema.errors import InputError, nearest
+from silotune.schema.files import full_path
 
 _FORMATS = {
     ".csv": "csv",
@@ -76,8 +76,7 @@ def locate(source: str, root: Path) -> str:
     """`source` as an absolute path, starting at `root` if it is relative. An `hf:` source is no path."""
     if source.startswith("hf:"):
         return source
-    # Unlike Path.expanduser, this leaves a name such as "~notes.csv" alone instead of raising.
-    return str((root / os.path.expanduser(source)).absolute())  # noqa: PTH111
+    return str(full_path(source, root))
 
 
 def read_table(source: str, columns: Columns | None = None) -> Table:

@@ -18,9 +18,9 @@ from silotune.schema.errors import InputError
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def full_path(path: str | Path) -> Path:
+def full_path(path: str | Path, root: Path = Path()) -> Path:
     # Unlike Path.expanduser, this leaves a name such as "~notes.csv" alone instead of raising.
-    return Path(os.path.expanduser(path)).absolute()  # noqa: PTH111
+    return (root / os.path.expanduser(path)).absolute()  # noqa: PTH111
 
 
 def load_toml(path: Path, schema: type[Model], overrides: Iterable[str] = ()) -> Model:

@@ -131,6 +131,11 @@ class Job(Recipe):
         """A new classifier's head is zero, so its baseline is the majority class instead."""
         return self.task == "generation" or self.start_from is not None
 
+    @property
+    def steering_metrics(self) -> list[Metric | None]:
+        """Those that feedback and validation ask for."""
+        return [table.metric for table in (self.feedback, self.validation) if table]
+
     def site(self, name: str) -> JobSite:
         return self.sites.get(name, JobSite())
 

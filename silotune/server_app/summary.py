@@ -46,7 +46,7 @@ def summarise(
         sites=sites,
         fairness=spreads(scores),
         group_fairness=spreads(by_group(scores)),
-        scorers=job.evaluation.also(*(table.metric for table in (job.feedback, job.validation) if table)).scorers(),
+        scorers=job.evaluation.also(*job.steering_metrics).scorers(),
         shared_records=manifest.shared_records,
         caveats=caveats(job, manifest, sites, [name for name, m in strategy.members.items() if m.enrolled.batched]),
         versions=versions(),

@@ -102,7 +102,7 @@ def _for_training(job: Job, tracked: Metric | None) -> Job:
     """The runs measure only what steers them, and `tracked`. The rest is measured once they are over, so that it can
     change without training again."""
     scoring = job.evaluation.also(tracked).model_copy(update={"metrics": []})
-    steering = scoring.also(*(table.metric for table in (job.feedback, job.validation) if table)).wanted()
+    steering = scoring.also(*job.steering_metrics).wanted()
     idle = tuple(metric for metric in ("bertscore", "toxicity") if metric not in steering)
     scoring = Scoring(**{key: value for key, value in scoring if not key.startswith(idle)})
     # Scoring more often would change a job whose scores steer it, or cost it budget.
