@@ -12,9 +12,9 @@ from typing import Any
 import torch
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
+def parser(description: str | None, needs_data: bool = True) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(description=description)
-    result.add_argument("--data-root", type=Path, required=True, help="The folder of data sets; see docs/results.md.")
+    result.add_argument("--data-root", type=Path, required=needs_data, help="The data sets; see docs/results.md.")
     result.add_argument("--json", type=Path, help="Also write the figures here.")
     return result
 

@@ -1,5 +1,6 @@
 """What a job would cost, before anything is spent."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
@@ -7,13 +8,15 @@ from typing import Literal
 import numpy as np
 
 from silotune.privacy.budget import batch_size
-from silotune.privacy.statement import guarantee
+from silotune.privacy.server_budget import server_plan
+from silotune.privacy.statement import guarantee, server_noise
 from silotune.schema.base import Strict
 from silotune.schema.errors import InputError
-from silotune.schema.run import SharedRecords
+from silotune.schema.run import ServerNoise, SharedRecords
 from silotune.server_app.jobs import load_job
 from silotune.server_app.setup import Setup, prepare
 from silotune.training.architecture import Architecture
+from silotune.training.weights import shapes_of
 
 
 class SitePlan(Strict):
@@ -42,6 +45,7 @@ class JobPlan(Strict):
     sites: dict[str, SitePlan]
     shared_records: list[SharedRecords]
     warnings: list[str]
+    server_noise: ServerNoise | None = None
 
 
 def plan(job: str | Path, *, data_root: str | Path | None = None, overrides: Sequence[str] = ()) -> JobPlan:
@@ -50,22 +54,47 @@ def plan(job: str | Path, *, data_root: str | Path | None = None, overrides: Seq
     if not setup.simulation.sites:
         raise InputError("No site has a `train` file, so their sizes are unknown. Give each site its files.")
     size = Architecture.of(setup.job).size
-    sites = {name: _site_plan(setup, name, size) for name in setup.simulation.sites}
+    trained = sum(map(math.prod, shapes_of(Architecture.of(setup.job), setup.spec.trains_a).values()))
+    down = trained if setup.job.strategy == "ffa-lora" and not setup.job.start_from else size
+    traffic = 4 * down + np.dtype(setup.job.server.wire_dtype).itemsize * trained
+    sites = {name: _site_plan(setup, name, traffic) for name in setup.simulation.sites}
+    warnings = [
+        f"Site '{name}' has {site.size:,} units, too many for so large a delta. Lower `privacy.delta`."
+        for name, site in sites.items()
+        if site.delta and site.delta * site.size >= 1
+    ]
+    noise = None
+    if setup.job.privacy.mechanism == "powerdp":
+        noise = server_noise(server_plan(setup.spec, setup.accounts.values()), size)
+        warnings += _drowned(noise, setup.job.rounds)
     return JobPlan(
         model=setup.job.model,
         rounds=setup.job.rounds,
-        trainable_weights=size,
+        trainable_weights=trained,
         sites=sites,
         shared_records=setup.simulation.shared,
-        warnings=[
-            f"Site '{name}' has {site.size:,} units, too many for so large a delta. Lower `privacy.delta`."
-            for name, site in sites.items()
-            if site.delta and site.delta * site.size >= 1
-        ],
+        warnings=warnings,
+        server_noise=noise,
     )
 
 
-def _site_plan(setup: Setup, name: str, weights: int) -> SitePlan:
+def _drowned(noise: ServerNoise, rounds: int) -> list[str]:
+    """Over a run, the signal adds up at best with the rounds, and the noise with their root."""
+    excess = noise.noise_norm / (noise.signal_norm * math.sqrt(rounds))
+    if excess <= 1:
+        return []
+    cause = f"Over the run, the noise is {excess:,.1f} times the most that the sites can move the model"
+    if noise.settings.noise in ("paper", "output"):
+        return [
+            f'{cause}, and more sites do not lessen it. Expect the adapters to learn nothing. Use noise = "products".'
+        ]
+    return [
+        f"{cause}. {noise.sites} sites are too few to expect that anything is learned; it would take about "
+        f"{math.ceil(noise.sites * excess):,}. Train fewer weights, or use the mechanism dp-sgd."
+    ]
+
+
+def _site_plan(setup: Setup, name: str, traffic: int) -> SitePlan:
     job, spec, account = setup.job, setup.spec, setup.accounts[name]
     dataset = setup.simulation.sites[name].datasets[job.dataset]
     return SitePlan(
@@ -73,8 +102,8 @@ def _site_plan(setup: Setup, name: str, weights: int) -> SitePlan:
         size_declared=job.site(name).size is not None,
         batch_size=batch_size(spec, dataset.size),
         steps=spec.site_rounds * job.training.local_steps,
-        guarantee=guarantee(job.privacy.mechanism, dataset.unit_name, job.budget(name), account).statement,
-        bytes_per_round=weights * (4 + np.dtype(job.server.wire_dtype).itemsize),
+        guarantee=guarantee(job.privacy, dataset.unit_name, job.budget(name), account).statement,
+        bytes_per_round=traffic,
         **{
             key: getattr(account, key, None)
             for key in ("epsilon", "delta", "sample_rate", "noise_multiplier", "score_noise", "order", "lifetime_share")

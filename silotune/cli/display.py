@@ -37,7 +37,14 @@ def show_plan(plan: "JobPlan") -> None:
     print(f"{plan.model}: {plan.trainable_weights:,} trainable weights, {plan.rounds} rounds")
     _table(["Site", "Units", "Batch", "Steps", "Noise", "Lifetime", "A round", "Guarantee"], rows)
     if any(site.epsilon for site in plan.sites.values()):
-        print("Noise is in clipping norms. Lifetime is the share of the site's lifetime budget that this job takes.")
+        scale = "what the site asks of the server, in sensitivities" if plan.server_noise else "in clipping norms"
+        print(f"Noise is {scale}. Lifetime is the share of the site's lifetime budget that this job takes.")
+    if noise := plan.server_noise:
+        bound = "factors' bound" if noise.settings.noise == "output" else "clipping norm"
+        print(
+            f"Each round, the server adds noise of norm {noise.noise_norm:,.3g} ({noise.deviations[0]:.3g} a weight), "
+            f"beside a {bound} of {noise.signal_norm:.3g}. It must be trusted: the sites add none."
+        )
     if not all(site.size_declared for site in plan.sites.values()):
         print("* The true count, which is then treated as public. Set `size` to declare a round figure.")
     for name, site in plan.sites.items():

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -30,10 +31,10 @@ from silotune.schema.site import Site
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.backbone import load_backbone
 from silotune.training.hardware import choose_device
-from silotune.training.learner import Learner, group_units
+from silotune.training.learner import Learner, Unit, group_units
 from silotune.training.plain import PlainPlan
 from silotune.training.trainer import scale_vector, train
-from silotune.training.weights import flatten, mismatch, shapes_of, unflatten
+from silotune.training.weights import a_matrices, digest_of, flatten, initial_weights, mismatch, shapes_of, unflatten
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ class Work:
         if spec.labels and not self._labels:
             raise RefusalError("labels", "The data set has none of the job's labels. Leave this site out.")
         self._ledger = Ledger(Path(locate(site.ledger, folder)))
-        self._budget = Budget(self._ledger, site, spec, request.run) if spec.privacy.mechanism == "dp-sgd" else None
+        self._budget = Budget(self._ledger, site, spec, request.run) if spec.privacy.accounted else None
         local = site.model_folders.get(spec.model)
         self._architecture = Architecture.of(spec, locate(local, folder) if local else None)
         self._parts = [Holdings(part, folder, spec, self._architecture) for part in parts]
@@ -83,34 +84,56 @@ class Work:
         return enrolled, None
 
     def train(self, weights: Weights) -> Result:
-        self._check(weights)
+        weights = self._checked(weights)
         self._check_round(first=1)
+        if self._spec.privacy.mechanism == "powerdp":
+            return self._train_for_trusted_server(weights)
         run, digest = self._request.run, self._digest(weights)
         if stored := self._ledger.stored_reply(run, "train", digest):
             update = safetensors.numpy.load(stored)
             return self._trained(int(update.pop(_STEPS)[0])), update
 
         # All that can fail for want of a file or a model comes first, so that it costs nothing.
-        learner = self._learner()
-        units = [unit for part in self._parts for unit in group_units(part.examples("train"))]
+        learner, units = self._learner(), self._units()
         plan = self._charge()
         if plan is None:
             return self._trained(0), None
-        name = self._site.name
-        update = train(
-            learner, weights, units, plan, self._request.round, self._labels, lambda: watcher().stepped(name)
-        )
-        if self._spec.privacy.mechanism == "weight-noise":
-            update = self._add_weight_noise(learner, update)
-        update = {key: value.astype(self._spec.server.wire_dtype) for key, value in update.items()}
+        update = self._update(learner, weights, units, plan)
         content = safetensors.numpy.save(update | {_STEPS: np.array([plan.steps])})
         self._ledger.store_reply(run, "train", digest, content)
         return self._trained(plan.steps), update
 
+    def _train_for_trusted_server(self, weights: Weights) -> Result:
+        """No reply is stored or sent twice: two rounds' releases of one sample would cost more than was charged."""
+        assert self._budget is not None
+        learner, units = self._learner(), self._units()
+        paid = self._budget.charge(self._request.round, 1.0)
+        if paid is None:
+            return self._trained(0), None
+        plan = self._plain_plan()
+        update = self._update(learner, weights, paid.sample(units), plan)
+        # The server would drop it and name the site, which is a release with no noise.
+        if not all(np.isfinite(value).all() for value in update.values()):
+            log.warning("The update is not finite, and counts as zero. The job's learning rates may be too high.")
+            update = {name: np.zeros_like(value) for name, value in update.items()}
+        return self._trained(plan.steps), update
+
+    def _update(self, learner: Learner, weights: Weights, units: Sequence[Unit], plan: Plan | PlainPlan) -> Weights:
+        name, spec = self._site.name, self._spec
+        update = train(
+            learner, weights, units, plan, self._request.round, self._labels, lambda: watcher().stepped(name)
+        )
+        if spec.privacy.mechanism == "weight-noise":
+            update = self._add_weight_noise(learner, update)
+        with np.errstate(over="ignore"):
+            return {
+                key: update[key].astype(spec.server.wire_dtype) for key in shapes_of(self._architecture, spec.trains_a)
+            }
+
     def evaluate(self, weights: Weights) -> Result:
         if self._release == "none":
             raise RefusalError("evaluation", "This site releases no scores. Use a public validation file.")
-        self._check(weights)
+        weights = self._checked(weights)
         self._check_round(first=0)
         final = self._request.final
         judge = Judge(self._learner(), self._scorers(final), self._holdings.answers())
@@ -141,29 +164,43 @@ class Work:
             log.error("%s", error)
             raise RefusalError("scorers", "A scorer of the job does not load here. The site's log says why.") from None
 
-    def _check(self, weights: Weights) -> None:
+    def _checked(self, weights: Weights) -> Weights:
+        if self._request.seeded_a:
+            seeded = a_matrices(self._architecture, initial_weights(self._architecture, self._spec.seed))
+            if digest_of(seeded) != self._request.seeded_a:
+                raise RefusalError("weights", "The seed gives another A here. Use the same model and NumPy release.")
+            weights = seeded | weights
         if fault := mismatch(weights, shapes_of(self._architecture)):
             raise RefusalError("weights", f"The weights do not fit the job: {fault}. Check that the models agree.")
+        return weights
 
     def _check_round(self, first: int) -> None:
         if not first <= self._request.round <= self._spec.rounds:
             raise RefusalError("round", f"The job has rounds 1 to {self._spec.rounds}. Ask for one of those.")
 
     def _learner(self) -> Learner:
-        compute = self._site.compute
-        isolated = self._budget is not None and self._site.policy.arithmetic == "isolated"
-        backbone = load_backbone(self._architecture, compute)
-        return Learner(backbone, self._spec, self._holdings.cache(compute), isolated)
+        compute, privacy = self._site.compute, self._spec.privacy
+        isolated = privacy.mechanism == "dp-sgd" and self._site.policy.arithmetic == "isolated"
+        # A cached row was rounded along with the rest of an earlier sample, and a round may depend only on its own.
+        stateless = privacy.mechanism == "powerdp" and privacy.powerdp.level == "unit"
+        cache = None if stateless else self._holdings.cache(compute)
+        return Learner(load_backbone(self._architecture, compute), self._spec, cache, isolated, self._spec.trains_a)
+
+    def _units(self) -> list[Unit]:
+        return [unit for part in self._parts for unit in group_units(part.examples("train"))]
 
     def _charge(self) -> Plan | PlainPlan | None:
         request, spec = self._request, self._spec
         if self._budget:
             return self._budget.charge(request.round, request.noise_factor)
-        steps = spec.training.local_steps
         job = Job(request.run, spec, self._dataset.population)
-        self._ledger.note_unbounded(job, request.round, spec.privacy.mechanism, steps)
+        self._ledger.note_unbounded(job, request.round, spec.privacy.mechanism, spec.training.local_steps)
+        return self._plain_plan()
+
+    def _plain_plan(self) -> PlainPlan:
+        spec, steps = self._spec, self._spec.training.local_steps
         seed = (spec.seed, zlib.crc32(self._site.name.encode()))
-        return PlainPlan(batch_size(spec, self._dataset.size), steps, seed, (request.round - 1) * steps)
+        return PlainPlan(batch_size(spec, self._dataset.size), steps, seed, (self._request.round - 1) * steps)
 
     def _add_weight_noise(self, learner: Learner, update: Weights) -> Weights:
         dial = self._spec.budgets[self._site.name]

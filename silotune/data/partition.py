@@ -49,6 +49,8 @@ def partition(
         files = [trained, {unit: records for unit, records in tested.items() if unit not in trained}]
         shuffler = random.Random(_hash("partition", seed, ""))
         site_of = (_evenly if split.method == "even" else _by_dirichlet)(files, names, split, shuffler)
+        if split.even_test:
+            site_of |= _evenly(files[1:], names, split, shuffler)
     sites: dict[str, tuple[list[int], list[int]]] = {name: ([], []) for name in names}
     for side, (units, records) in enumerate([(train_units, train), (test_units, test)]):
         for unit, record in zip(units, records, strict=True):

@@ -1,6 +1,5 @@
 """Running trained weights on held-out examples. Generated text goes no further than this module."""
 
-import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -15,17 +14,18 @@ from silotune.eval.scorers import Scorer
 from silotune.training.architecture import Weights
 from silotune.training.inference import class_logits, generate, prompts_for, token_losses
 from silotune.training.learner import Learner
+from silotune.training.weights import digest_of
 
 
 class AnswerCache:
     """The answers of the latest weights, by prompt. In memory only, with whoever holds the prompts."""
 
     def __init__(self) -> None:
-        self._digest = b""
+        self._digest = ""
         self._answers: dict[tuple[int, ...], str] = {}
 
     def under(self, weights: Weights) -> dict[tuple[int, ...], str]:
-        digest = hashlib.sha256(b"".join(weights[name].tobytes() for name in sorted(weights))).digest()
+        digest = digest_of(weights)
         if digest != self._digest:
             self._digest, self._answers = digest, {}
         return self._answers

@@ -16,13 +16,17 @@ _DEFAULT_BATCH_LIMIT = 512
 
 def batch_size(spec: JobSpec, size: int) -> int:
     """Expected units a step, from the declared size."""
-    default = min(max(1, round(_DEFAULT_BATCH_SHARE * size)), _DEFAULT_BATCH_LIMIT)
-    return min(spec.training.batch_size or default, size)
+    share = spec.training.batch_share
+    by_share = round(share * size) if share else min(round(_DEFAULT_BATCH_SHARE * size), _DEFAULT_BATCH_LIMIT)
+    return min(spec.training.batch_size or max(1, by_share), size)
 
 
 def propose_terms(spec: JobSpec, site: Site, lifetime: Filter, spent: list[Event]) -> Terms:
     size, epsilon = site.datasets[spec.dataset].size, spec.budgets[site.name]
     assert epsilon is not None
+    if spec.privacy.mechanism == "powerdp":
+        rate = spec.privacy.powerdp.rate
+        return calibrate(epsilon, spec.privacy.delta, rate, spec.site_rounds, 1.0, lifetime, spent)
     steps = spec.site_rounds * spec.training.local_steps
     evaluations = spec.evaluations if release(spec, site) == "noisy" else 0
     rate, share = batch_size(spec, size) / size, spec.evaluation.budget_share
@@ -57,10 +61,14 @@ class Budget:
         )
 
     def charge(self, round_: int, noise_factor: float) -> Plan | None:
-        """Pay for a round, or for as much of it as is left. None if nothing is left."""
+        """Pay for a round, or for as much of it as is left. None if nothing is left.
+
+        A round of PowerDP is one step, of whose plan the site does the sampling and the server the rest.
+        """
         terms, privacy = self._terms, self._spec.privacy
         noise = self._noise(noise_factor)
-        wanted = Event(sample_rate=terms.sample_rate, noise_multiplier=noise, steps=self._spec.training.local_steps)
+        releases = 1 if privacy.mechanism == "powerdp" else self._spec.training.local_steps
+        wanted = Event(sample_rate=terms.sample_rate, noise_multiplier=noise, steps=releases)
         steps = self._ledger.charge(self._job, terms, round_, wanted)
         if not steps:
             return None
@@ -80,6 +88,8 @@ class Budget:
         return account(self._terms, self._lifetime, self._ledger.events(self._job.population, self._job.run))
 
     def _noise(self, factor: float) -> float:
+        if self._spec.privacy.mechanism == "powerdp":
+            return self._terms.noise_multiplier
         if factor < self._spec.noise_floor:
             raise RefusalError("noise", "The request asks for less noise than the job's floor. Keep to the floor.")
         return self._terms.noise_multiplier * factor

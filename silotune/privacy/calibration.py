@@ -60,11 +60,7 @@ def calibrate(
     job, for_job = _job_filter(epsilon, delta, sample_rate, steps, noise_floor, share)
     if_unspent = max(for_job, _noise_for(lifetime, share * lifetime.capacity, sample_rate, steps, noise_floor))
     if math.isinf(if_unspent):
-        raise RefusalError(
-            "epsilon",
-            f"Epsilon {min(epsilon, lifetime.epsilon):g} cannot be met at delta {delta:g} over {steps} steps, "
-            "whatever the noise. Raise the epsilon.",
-        )
+        raise _unreachable(min(epsilon, lifetime.epsilon), delta, steps)
     room = lifetime.capacity - lifetime.cost(spent)
     noise = max(for_job, _noise_for(lifetime, share * room, sample_rate, steps, noise_floor))
     if noise > _MAX_EXTRA_NOISE * if_unspent:
@@ -80,6 +76,19 @@ def calibrate(
     if math.isinf(score_noise):
         raise RefusalError("epsilon", "The budget for scores is too small to use. Raise `evaluation.budget_share`.")
     return Terms(job, sample_rate, noise, steps, score_noise, evaluations)
+
+
+def job_terms(epsilon: float, delta: float, sample_rate: float, steps: int) -> Terms:
+    """The least noise that passes the job's filter, for a party that has no lifetime budget."""
+    job, noise = _job_filter(epsilon, delta, sample_rate, steps, 1.0, 1.0)
+    if math.isinf(noise):
+        raise _unreachable(epsilon, delta, steps)
+    return Terms(job, sample_rate, noise, steps)
+
+
+def _unreachable(epsilon: float, delta: float, steps: int) -> RefusalError:
+    reason = f"Epsilon {epsilon:g} cannot be met at delta {delta:g} over {steps} steps, whatever the noise."
+    return RefusalError("epsilon", f"{reason} Raise the epsilon.")
 
 
 @lru_cache(maxsize=1024)

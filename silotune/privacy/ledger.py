@@ -56,11 +56,10 @@ class Ledger:
             db.executescript(_TABLES)
         return cls(path)
 
-    def lifetime(self, population: str, unit: str, epsilon: float, delta: float) -> Filter:
-        """A population's filter, fixed the first time that it is asked for."""
+    def lifetime(self, population: str, unit: str, epsilon: float, delta: float, order: int | None = None) -> Filter:
+        """A population's filter, fixed the first time that it is asked for. Give `order` only if the jobs are known."""
         with self._transaction() as db:
-            order = lifetime_filter(epsilon, delta).order
-            row = (population, unit, epsilon, delta, order)
+            row = (population, unit, epsilon, delta, order or lifetime_filter(epsilon, delta).order)
             db.execute("INSERT OR IGNORE INTO populations VALUES (?, ?, ?, ?, ?)", row)
             (held_unit,) = db.execute("SELECT unit FROM populations WHERE name = ?", (population,)).fetchone()
             held = _lifetime(db, population)
@@ -94,7 +93,9 @@ class Ledger:
                 raise ValueError("A job is charged at the sample rate of its terms.")
             steps = min(wanted.steps, _steps_left(db, job, terms, wanted.noise_multiplier))
             if steps:
-                _add_event(db, job, round_, "dp-sgd", wanted.sample_rate, wanted.noise_multiplier, steps)
+                _add_event(
+                    db, job, round_, job.spec.privacy.mechanism, wanted.sample_rate, wanted.noise_multiplier, steps
+                )
         return steps
 
     def charge_scores(self, job: Job, terms: Terms, round_: int) -> bool:
@@ -164,7 +165,7 @@ def _terms(db: sqlite3.Connection, job: Job) -> Terms | None:
 def _events(db: sqlite3.Connection, population: str, run: str | None) -> list[Event]:
     rows = db.execute(
         "SELECT sample_rate, noise_multiplier, steps FROM events "
-        "WHERE mechanism IN ('dp-sgd', 'scores') AND population = :population AND (:run IS NULL OR run = :run) "
+        "WHERE noise_multiplier IS NOT NULL AND population = :population AND (:run IS NULL OR run = :run) "
         "ORDER BY id",
         {"population": population, "run": run},
     )
@@ -191,7 +192,7 @@ def _steps_left(db: sqlite3.Connection, job: Job, terms: Terms, noise_multiplier
     """Training leaves room for the evaluations that are still to come."""
     reserved = terms.scoring(terms.evaluations - _taken(db, job, "scores"))
     admitted = _admitted(db, job, terms, terms.sample_rate, noise_multiplier, reserved)
-    return min(terms.steps - _taken(db, job, "dp-sgd"), admitted)
+    return min(terms.steps - _taken(db, job, job.spec.privacy.mechanism), admitted)
 
 
 def _admitted(

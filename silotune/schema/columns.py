@@ -84,5 +84,9 @@ class Split(Strict):
     method: Literal["even", "dirichlet", "column"] = Field("even", description="How units are dealt to sites.")
     sites: Count = Field(3, description="Number of sites, for `even` and `dirichlet`.")
     alpha: float = Field(0.5, gt=0, description="Dirichlet concentration; smaller is more skewed.")
+    even_test: bool = Field(
+        False,
+        description="For `dirichlet`: deal the held-out file evenly, so that the sites' mean is the file's score.",
+    )
     column: str | None = Field(None, description="For `column`: one site for each of its values.")
     groups: dict[str, Values] = Field({}, description="For `column`: `{site = [values]}` instead of a site per value.")

@@ -7,9 +7,10 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from silotune.schema.base import Count, Epsilon, Name, Strict
 from silotune.schema.columns import Columns, Split
+from silotune.schema.combinations import conflict
 from silotune.schema.errors import InputError, nearest
 from silotune.schema.metrics import Metric, metrics_of
-from silotune.schema.settings import Compute, Feedback, Release, Scales, Strategy
+from silotune.schema.settings import FROZEN_A, Compute, Feedback, Release, Strategy
 from silotune.schema.spec import JobSpec, Recipe
 from silotune.schema.study import Compare
 
@@ -49,9 +50,7 @@ def _file_or_table(value: Any) -> Any:
 
 
 class Job(Recipe):
-    strategy: Strategy = Field(
-        "domain-dp-fedavg", description="`fedavg` is the same average with no noise scales and no feedback."
-    )
+    strategy: Strategy = Field("domain-dp-fedavg", description="How the server combines the sites' adapters.")
     start_from: str | None = Field(None, description="Run or adapter folder to start from.")
     holdout: float | None = Field(
         None, gt=0, lt=1, description="Score on this share of the training units, and open no test file. For tuning."
@@ -91,8 +90,8 @@ class Job(Recipe):
 
     @model_validator(mode="after")
     def _fits_the_strategy(self) -> Self:
-        if self.strategy == "fedavg" and (self.feedback or self.privacy.scales != Scales()):
-            raise ValueError('`fedavg` has no feedback or noise scales. Use strategy = "domain-dp-fedavg".')
+        if reason := conflict(self.strategy, self, self.feedback):
+            raise ValueError(reason)
         if self.feedback and self.feedback.source == "validation" and not self.validation:
             raise ValueError('[feedback] needs a score. Add a public `validation` file, or set source = "sites".')
         if self.feedback and self.feedback.source == "sites" and self.server.evaluate_every == 0:
@@ -163,13 +162,19 @@ class Job(Recipe):
         # Besides the rounds: the last one, the starting model, and a round that turns out to be the best or the last.
         evaluations = (self.rounds - 1) // every if every else 0
         evaluations += 1 + self.scores_its_start + bool(self.validation or feedback)
+        budgets = {name: self.budget(name) for name in names}
+        if self.privacy.mechanism == "powerdp" and len(set(budgets.values())) > 1:
+            raise InputError(
+                "`powerdp` adds one noise for all the sites, so larger budgets would go unused. Give them one epsilon."
+            )
         return JobSpec(
             **{key: getattr(self, key) for key in Recipe.model_fields if key != "evaluation"},
             evaluation=scoring,
-            budgets={name: self.budget(name) for name in names},
+            budgets=budgets,
             site_rounds=math.ceil(self.rounds * asked / len(names)),
             noise_floor=feedback.floor if feedback else 1.0,
             evaluations=evaluations,
+            trains_a=self.strategy not in FROZEN_A,
         )
 
 

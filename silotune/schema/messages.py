@@ -22,6 +22,8 @@ class Request(Strict):
     """Utility feedback: the share of the planned noise to use."""
     final: bool = False
     """An evaluation with every metric of the job, and with intervals."""
+    seeded_a: str | None = None
+    """The digest of LoRA's A matrices, where they are not sent because the site can draw them from the job's seed."""
     simulated_site: str | None = None
     """Path of a generated site file. Only a node of Flower's simulation engine opens it."""
 
@@ -42,7 +44,7 @@ class Account(Strict):
     order: Count
     sample_rate: Share
     noise_multiplier: Positive
-    """As planned, before any feedback."""
+    """As planned, before any feedback. Under PowerDP, the least that the site trusts the server to add."""
     score_noise: Positive | None = None
     """The noise multiplier of each evaluation, at a site that adds noise to its scores."""
     events: list[Event]

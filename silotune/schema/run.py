@@ -8,7 +8,7 @@ from silotune.schema.base import Strict
 from silotune.schema.columns import Columns
 from silotune.schema.messages import Event
 from silotune.schema.metrics import Metric, Scores, Spread
-from silotune.schema.settings import Mechanism
+from silotune.schema.settings import Mechanism, PowerDP
 from silotune.schema.spec import Recipe
 
 Status = Literal["running", "completed", "interrupted", "failed"]
@@ -51,6 +51,8 @@ class Round(Strict):
     format: Literal[1] = 1
     round: int
     seconds: float
+    server_seconds: float | None = None
+    """The part of those that the server took to check and combine the updates."""
     noise_factor: float
     """The share of the planned noise in this round. Feedback lowers it from the next round on."""
     validation: Scores | None
@@ -87,6 +89,23 @@ class Guarantee(Strict):
     statement: str
 
 
+class ServerNoise(Strict):
+    """What a trusted server adds in each round of PowerDP."""
+
+    settings: PowerDP
+    sites: int
+    noise_multiplier: float
+    sensitivities: list[float]
+    deviations: list[float]
+    """Of each coordinate, in each of a round's releases."""
+    signal_norm: float
+    """The bound on what the noise is added to: the clipping norm, or under `output` that of the factors."""
+    noise_norm: float
+    """The norm of the first release's noise, over as many numbers as the adapter has."""
+    events: list[Event] = []
+    """From the server's own ledger."""
+
+
 class SiteSummary(Strict):
     size: int
     size_declared: bool
@@ -121,6 +140,9 @@ class Summary(Strict):
     group_fairness: dict[Metric, Spread] = {}
     scorers: dict[str, str] = {}
     shared_records: list[SharedRecords] = []
+    trust: str | None = None
+    """Who must be trusted for the guarantee to hold."""
+    server_noise: ServerNoise | None = None
     caveats: list[str] = []
     """What the guarantee does not cover in this run."""
     versions: dict[str, str] = {}

@@ -7,11 +7,14 @@ from pydantic import Field
 from silotune.schema.base import Count, Delta, Epsilon, NonNegative, Positive, Share, Strict
 from silotune.schema.metrics import Metric
 
-Mechanism = Literal["dp-sgd", "weight-noise", "none"]
-Strategy = Literal["domain-dp-fedavg", "fedavg"]
+Mechanism = Literal["dp-sgd", "powerdp", "weight-noise", "none"]
+Strategy = Literal["domain-dp-fedavg", "fedavg", "fedpower", "ffa-lora", "fedsvd"]
 Release = Literal["none", "noisy", "releasable"]
 Scale = Annotated[float, Field(ge=0.01, le=100)]
 Rate = Annotated[float, Field(gt=0, le=1000)]
+Norm = Annotated[float, Field(ge=1e-6, le=1e6)]
+
+FROZEN_A: tuple[Strategy, ...] = ("ffa-lora", "fedsvd")
 
 
 class Scales(Strict):
@@ -23,15 +26,40 @@ class Scales(Strict):
     head: Scale = Field(1.0, description="The classification head.")
 
 
+class PowerDP(Strict):
+    """Noise at a trusted server."""
+
+    level: Literal["site", "unit"] = Field("site", description="Protect all of a site's data at once, or each unit.")
+    noise: Literal["products", "paper", "input", "output"] = Field(
+        "products", description="Where the noise goes. All but `products` are baselines."
+    )
+    clip_norm: Norm = Field(1.0, description="Bound on the norm of one site's change in a round.")
+    sample_rate: Share | None = Field(None, description="For `unit`: chance that a round uses a unit; 0.1 if unset.")
+    iterations: int = Field(1, ge=1, le=20, description="Subspace iterations. Under `products`, each adds noise.")
+    factor_norm: Norm | None = Field(
+        None, description="For `output`: bound on the factors' norm. The root of twice `clip_norm` if unset."
+    )
+
+    @property
+    def rate(self) -> float:
+        return 1.0 if self.level == "site" else self.sample_rate or 0.1
+
+
 class Privacy(Strict):
     mechanism: Mechanism = Field(
-        "dp-sgd", description="`weight-noise` gives no formal guarantee; `none` trains without privacy."
+        "dp-sgd", description="`powerdp` trusts the server; `weight-noise` has no formal guarantee; `none` no privacy."
     )
     epsilon: Epsilon | None = Field(None, description="Budget of each site that has no `epsilon` or `domain`.")
     delta: Delta = Field(1e-5, description="The guarantee's delta.")
-    clip_norm: float = Field(0.1, ge=1e-6, le=1e6, description="Bound on the norm of one unit's gradient.")
+    clip_norm: Norm = Field(0.1, description="Bound on the norm of one unit's gradient.")
     max_rows_per_unit: Count = Field(8, description="Most rows of one unit that a step uses.")
     scales: Scales = Field(Scales(), description="Noise scales by layer and matrix.")
+    powerdp: PowerDP = PowerDP()
+
+    @property
+    def accounted(self) -> bool:
+        """Whether the mechanism has a proved bound, and so charges a budget."""
+        return self.mechanism in ("dp-sgd", "powerdp")
 
 
 class Lora(Strict):
@@ -61,6 +89,9 @@ class Training(Strict):
     warmup: float = Field(0.0, ge=0, lt=1, description="Share of the run over which the rate rises.")
     batch_size: Count | None = Field(
         None, description="Expected units a step. If unset, a fifth of the site's size, and at most 512."
+    )
+    batch_share: Share | None = Field(
+        None, description="The same as a share of the site's size, where `batch_size` is unset. Suits unequal sites."
     )
     local_steps: Count = Field(4, description="Steps that a site takes in a round.")
     proximal_mu: NonNegative = Field(0.0, description="FedProx: strength of the pull to the round's starting weights.")

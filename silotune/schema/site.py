@@ -30,7 +30,9 @@ class Policy(Strict):
     models: list[str] = Field(description="Model ids or folders that a job may name.")
     max_epsilon: Epsilon | None = Field(None, description="Largest budget for one job; the lifetime budget if unset.")
     max_delta: Delta = Field(1e-5, description="Largest delta for one job.")
-    mechanisms: list[Mechanism] = Field(["dp-sgd"], description="Any other than `dp-sgd` voids the guarantee.")
+    mechanisms: list[Mechanism] = Field(
+        ["dp-sgd"], description="`powerdp` trusts the server. `weight-noise` and `none` void the guarantee."
+    )
     evaluation: Release = Field(
         "none",
         description="Scores on the held-out file: `noisy` ones are charged; `releasable` ones are exact and uncovered.",

@@ -62,3 +62,5 @@ class JobSpec(Recipe):
     """The lowest share of the planned noise that feedback may ask for."""
     evaluations: Count = 1
     """The most times that a site is asked for scores."""
+    trains_a: bool = True
+    """False where the sites train, and send back, only LoRA's B and the head."""

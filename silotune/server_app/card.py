@@ -27,7 +27,14 @@ Labels, in order: {{ job.labels | map("code") | join(", ") }}.
 
 ## Privacy
 
-{% if proved %}
+{% if job.privacy.mechanism == "powerdp" %}
+The sites trained without noise, and the server clipped their updates and added it (PowerDP).
+{{ "Any change to one site's data" if job.privacy.powerdp.level == "site" else "Adding or removing one unit" }} \
+changes the probability of any outcome of training by at most a factor of e^epsilon, plus delta. That holds against the
+other sites and anyone who has this adapter, but **not against the server**.
+
+{{ summary.trust }}
+{% elif proved %}
 Each site ran DP-SGD on its own records. Adding or removing one unit at a site changes the probability of any outcome
 of training by at most a factor of e^epsilon, plus delta. That holds against the server, the other sites and anyone
 who has this adapter.
@@ -98,7 +105,7 @@ def model_card(job: Job, summary: Summary) -> str:
     return environment.from_string(_TEMPLATE).render(
         job=job,
         summary=summary,
-        proved=job.privacy.mechanism == "dp-sgd",
+        proved=job.privacy.accounted,
         encoder=encoder,
         texts=texts,
         plain=plain,

@@ -23,19 +23,14 @@ from silotune.server_app.folder import RunFolder
 from silotune.server_app.rounds import Rounds
 from silotune.server_app.setup import Setup
 from silotune.server_app.summary import summarise
-from silotune.strategies import DomainDPFedAvg, SiteFedAvg
+from silotune.strategies import DomainDPFedAvg, FedPower, FedSVD, FFALoRA, PowerDP, SiteFedAvg
 from silotune.training.adapter import save_adapter
 
 
 class Run:
     def __init__(self, grid: Grid, setup: Setup, folder: RunFolder, manifest: Manifest) -> None:
         self._grid, self._job, self._folder, self._manifest = grid, setup.job, folder, manifest
-        simulated = {name: str(folder.site_file(name)) for name in setup.simulation.sites}
-        self._strategy = (
-            SiteFedAvg(setup.spec, run=manifest.run, simulated=simulated)
-            if setup.job.strategy == "fedavg"
-            else DomainDPFedAvg(setup.spec, setup.job.feedback, run=manifest.run, simulated=simulated)
-        )
+        self._strategy = _strategy(setup, folder, manifest.run)
         self._validator = setup.validator
         self._rounds = Rounds(grid, self._strategy, setup.validator)
         saved = folder.checkpoint.exists()
@@ -121,6 +116,16 @@ class Run:
         latest = {name: site.metrics for result in history for name, site in result.sites.items() if site.metrics}
         write_atomically(self._folder.metrics, "".join(f"{result.model_dump_json()}\n" for result in history).encode())
         save_json(self._folder.summary, self._summary(status, latest).model_copy(update={"error": error}))
+
+
+def _strategy(setup: Setup, folder: RunFolder, run: str) -> SiteFedAvg:
+    job, simulated = setup.job, {name: str(folder.site_file(name)) for name in setup.simulation.sites}
+    if job.privacy.mechanism == "powerdp":
+        return PowerDP(setup.spec, folder.ledger, run=run, simulated=simulated)
+    if job.strategy == "fedavg":
+        return SiteFedAvg(setup.spec, run=run, simulated=simulated)
+    kind = {each.name: each for each in (DomainDPFedAvg, FedPower, FFALoRA, FedSVD)}[job.strategy]
+    return kind(setup.spec, job.feedback, run=run, simulated=simulated)
 
 
 def _adapter_info(job: Job) -> AdapterInfo:

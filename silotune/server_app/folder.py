@@ -57,6 +57,7 @@ class RunFolder:
         self.summary = self.path / "summary.json"
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoint = self.path / "checkpoints" / "latest.safetensors"
+        self.ledger = self.path / "server-ledger.sqlite"
         self.adapter = self.path / "adapter"
         self.report = self.path / "report.html"
         self.evaluation = self.path / "evaluation.json"
@@ -122,6 +123,8 @@ class RunFolder:
             for rows_file, rows in simulation.rows[name].items():
                 write_atomically(file.with_name(rows_file), rows.model_dump_json().encode())
             Ledger.create(file.with_name(site.ledger))
+        if setup.job.privacy.mechanism == "powerdp":
+            Ledger.create(self.ledger)
         manifest = Manifest(
             run=uuid.uuid4().hex,
             sites=list(setup.spec.budgets),

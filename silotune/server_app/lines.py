@@ -47,6 +47,8 @@ def notes(summary: Summary) -> list[str]:
         lines.append(f"The adapter is from round {summary.best_round}, the best on the validation file.")
     retired = {name: site.retired_in_round for name, site in summary.sites.items() if site.retired_in_round}
     lines += [f"{name} spent its budget and retired in round {number}." for name, number in retired.items()][:_LISTED]
+    if summary.server_noise and summary.trust:
+        lines.append(summary.trust)
     return lines + shared_lines(summary.shared_records) + summary.caveats
 
 

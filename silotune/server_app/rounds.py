@@ -36,7 +36,10 @@ class Rounds:
         strategy, progress = self._strategy, checkpoint.progress
         number, noise_factor, began = len(progress.history) + 1, strategy.noise_factor, time.monotonic()
         messages = strategy.configure_train(number, wire.to_record(checkpoint.weights), ConfigRecord(), self._grid)
-        arrays, _ = strategy.aggregate_train(number, self._grid.send_and_receive(messages, timeout=self._timeout))
+        replies = list(self._grid.send_and_receive(messages, timeout=self._timeout)) if messages else []
+        received = time.monotonic()
+        arrays, _ = strategy.aggregate_train(number, replies)
+        server_seconds = round(time.monotonic() - received, 4)
         weights = checkpoint.weights if arrays is None else wire.to_weights(arrays)
 
         sites = dict(strategy.report)
@@ -50,8 +53,14 @@ class Rounds:
             if self._improves(validation, progress):
                 best_round, checkpoint = number, replace(checkpoint, best=weights)
 
-        seconds = round(time.monotonic() - began, 3)
-        result = Round(round=number, seconds=seconds, noise_factor=noise_factor, validation=validation, sites=sites)
+        result = Round(
+            round=number,
+            seconds=round(time.monotonic() - began, 3),
+            server_seconds=server_seconds,
+            noise_factor=noise_factor,
+            validation=validation,
+            sites=sites,
+        )
         state, tensors = strategy.state()
         progress = Progress(
             initial=progress.initial, history=[*progress.history, result], best_round=best_round, strategy=state

@@ -75,7 +75,7 @@ def _rehearse(spec: JobSpec, site: Site) -> Account | None:
     """What the site will answer with a fresh ledger."""
     try:
         admit(spec, site)
-        if spec.privacy.mechanism != "dp-sgd":
+        if not spec.privacy.accounted:
             return None
         population = site.populations[POPULATION]
         lifetime = lifetime_filter(population.epsilon, population.delta)

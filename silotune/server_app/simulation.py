@@ -1,11 +1,11 @@
 """Simulated sites, each with a site file and a policy like a real one."""
 
 import logging
-import math
 from dataclasses import dataclass, field
 
 from silotune.data.overlap import shared_records
 from silotune.data.record import Record
+from silotune.privacy.statement import at_several_sites
 from silotune.schema.errors import InputError
 from silotune.schema.job import POOLED, Job
 from silotune.schema.run import SharedRecords
@@ -68,16 +68,11 @@ def _check(job: Job, shares: dict[str, Share]) -> None:
 
 def _shared(job: Job, shares: dict[str, Share]) -> list[SharedRecords]:
     derived = [name for name, share in shares.items() if share.columns.unit_pattern]
-    proved = job.privacy.mechanism == "dp-sgd"
-    return [
-        SharedRecords(
-            sites=list(names),
-            count=count,
-            epsilon=math.fsum(job.budget(name) or 0.0 for name in names) if proved else None,
-            delta=len(names) * job.privacy.delta if proved else None,
-        )
-        for names, count in shared_records({name: share.train for name, share in shares.items()}, derived).items()
-    ]
+    found = []
+    for names, count in shared_records({name: share.train for name, share in shares.items()}, derived).items():
+        epsilon, delta = at_several_sites(job.privacy, [job.budget(name) or 0.0 for name in names]) or (None, None)
+        found.append(SharedRecords(sites=list(names), count=count, epsilon=epsilon, delta=delta))
+    return found
 
 
 def _suffix(part: int) -> str:

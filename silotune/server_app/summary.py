@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 from silotune import __version__
 from silotune.eval.fairness import by_group, spreads
-from silotune.privacy.statement import guarantee
+from silotune.privacy.statement import guarantee, trust
 from silotune.schema.job import Job
 from silotune.schema.metrics import Scores
 from silotune.schema.run import Manifest, Progress, SiteSummary, Status, Summary
@@ -32,7 +32,7 @@ def summarise(
             bytes_up=sum(each.bytes_up for each in rounds.values()),
             metrics=scores.get(name),
             initial_metrics=progress.initial.get(name),
-            privacy=guarantee(job.privacy.mechanism, enrolled.unit, job.budget(name), strategy.accounts[name]),
+            privacy=guarantee(job.privacy, enrolled.unit, job.budget(name), strategy.accounts[name]),
         )
     return Summary(
         status=status,
@@ -48,6 +48,8 @@ def summarise(
         group_fairness=spreads(by_group(scores)),
         scorers=job.evaluation.also(*job.steering_metrics).scorers(),
         shared_records=manifest.shared_records,
+        trust=trust(job.privacy),
+        server_noise=strategy.server_noise(),
         caveats=caveats(job, manifest, sites, [name for name, m in strategy.members.items() if m.enrolled.batched]),
         versions=versions(),
     )
@@ -59,15 +61,15 @@ def versions() -> dict[str, str]:
 
 def caveats(job: Job, manifest: Manifest, sites: Mapping[str, SiteSummary], batched: Sequence[str]) -> list[str]:
     """They go into the model card too, so none holds a figure that was counted in the data."""
-    if job.privacy.mechanism != "dp-sgd":
+    if not job.privacy.accounted:
         return []
-    found = []
+    found, at_server = [], job.privacy.mechanism == "powerdp"
     if not manifest.simulated:
         found.append(
             "The guarantee needs each site to have run Silotune's own code, with its ledger intact. A stock Flower "
             "SuperNode runs whatever code the operator sends."
         )
-    if batched:
+    if batched and not at_server:
         who = "Simulated sites" if manifest.simulated else f"Some sites ({', '.join(batched)})"
         found.append(f"{who} share passes between rows, which trusts the server not to craft its weights.")
     if not all(site.size_declared for site in sites.values()):
@@ -79,5 +81,6 @@ def caveats(job: Job, manifest: Manifest, sites: Mapping[str, SiteSummary], batc
     if job.start_from:
         found.append("Training began from an earlier adapter. Whatever that one spent or leaked comes on top.")
     if len(manifest.sites) > 1:
-        found.append("For someone with records at several sites, those sites' epsilons add up, and so do their deltas.")
+        deltas = "and delta grows about e^epsilon times with each site" if at_server else "and so do their deltas"
+        found.append(f"For someone with records at several sites, those sites' epsilons add up, {deltas}.")
     return found

@@ -2,5 +2,8 @@
 
 from silotune.strategies.domain_dp import DomainDPFedAvg
 from silotune.strategies.fedavg import SiteFedAvg
+from silotune.strategies.fedpower import FedPower
+from silotune.strategies.frozen_a import FedSVD, FFALoRA
+from silotune.strategies.powerdp import PowerDP
 
-__all__ = ["DomainDPFedAvg", "SiteFedAvg"]
+__all__ = ["DomainDPFedAvg", "FFALoRA", "FedPower", "FedSVD", "PowerDP", "SiteFedAvg"]

@@ -48,7 +48,7 @@ class ServerOptimizer:
         if self.settings.optimizer == "adam":
             update = {name: self._adam(name, change) for name, change in update.items()}
         rate = self.settings.learning_rate or (0.01 if self.settings.optimizer == "adam" else 1.0)
-        return {name: (value + rate * update[name]).astype(np.float32) for name, value in weights.items()}
+        return weights | {name: (weights[name] + rate * change).astype(np.float32) for name, change in update.items()}
 
     def _adam(self, name: str, change: np.ndarray) -> np.ndarray:
         corrected = []

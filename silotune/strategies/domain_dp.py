@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Iterable, Mapping
+from typing import ClassVar
 
 from flwr.app import Message, MetricRecord
 
 from silotune.eval.fairness import by_group, spreads
 from silotune.schema.errors import InputError
 from silotune.schema.metrics import Scores, signed
-from silotune.schema.settings import Feedback
+from silotune.schema.settings import Feedback, Strategy
 from silotune.schema.spec import JobSpec
 from silotune.strategies.fedavg import SiteFedAvg
 
@@ -22,6 +23,8 @@ class DomainDPFedAvg(SiteFedAvg):
     which spends the budgets faster and never raises them: a site whose budget is gone retires, and the rest go on.
     With `feedback.source = "validation"`, call `observe` with each round's scores on public data.
     """
+
+    name: ClassVar[Strategy] = "domain-dp-fedavg"
 
     def __init__(
         self,

@@ -2,7 +2,8 @@
 
 import logging
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import ClassVar
 
 import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
@@ -10,16 +11,18 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from silotune.eval.fairness import spreads
-from silotune.schema.errors import RunError
+from silotune.schema import settings
+from silotune.schema.combinations import conflict
+from silotune.schema.errors import InputError, RunError
 from silotune.schema.messages import Account, Evaluated, Request, Trained
 from silotune.schema.metrics import Scores
-from silotune.schema.run import SiteRound, StrategyState
+from silotune.schema.run import ServerNoise, SiteRound, StrategyState
 from silotune.schema.spec import JobSpec
 from silotune.strategies import roster, wire
 from silotune.strategies.averaging import ServerOptimizer, Update, mean_update
 from silotune.strategies.exchange import Outcome, outcomes
 from silotune.training.architecture import Architecture, Weights
-from silotune.training.weights import initial_weights, mismatch, shapes_of
+from silotune.training.weights import a_matrices, digest_of, initial_weights, mismatch, shapes_of
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +37,12 @@ class SiteFedAvg(Strategy):
     site names to site files, for nodes of Flower's simulation engine.
     """
 
+    name: ClassVar[settings.Strategy] = "fedavg"
+    adds_noise: ClassVar[bool] = False
+
     def __init__(self, spec: JobSpec, *, run: str | None = None, simulated: Mapping[str, str] | None = None) -> None:
-        self.spec = spec
+        self._check(spec)
+        self.spec = spec.model_copy(update={"trains_a": self.name not in settings.FROZEN_A})
         self.run = run or uuid.uuid4().hex
         self.architecture = Architecture.of(spec)
         self.members: dict[str, roster.Member] = {}
@@ -50,6 +57,7 @@ class SiteFedAvg(Strategy):
         self._optimizer = ServerOptimizer(spec.server)
         self._sent: dict[str, Message] = {}
         self._weights: Weights = {}
+        self._update_shapes = shapes_of(self.architecture, self.spec.trains_a)
 
     def initial_arrays(self) -> ArrayRecord:
         return wire.to_record(initial_weights(self.architecture, self.spec.seed))
@@ -80,11 +88,12 @@ class SiteFedAvg(Strategy):
                 enrolled = self.members[name].enrolled
                 updates.append(Update(outcome.tensors, enrolled.size, [x in enrolled.labels for x in self.spec.labels]))
         self._check_quorum(server_round, len(updates))
-        metrics = MetricRecord({"sites": len(updates), "noise-factor": self.noise_factor})
-        if not updates:
-            return None, metrics
-        head = {slot.name for slot in self.architecture.slots if slot.kind == "head"}
-        return wire.to_record(self._optimizer.apply(self._weights, mean_update(updates, head))), metrics
+        weights = self.combine(server_round, self._weights, updates) if updates else None
+        return None if weights is None else wire.to_record(weights), self._round_metrics()
+
+    def combine(self, server_round: int, weights: Weights, updates: Sequence[Update]) -> Weights | None:
+        """The next weights, from at least one checked update. None leaves them as they are."""
+        return self._averaged(weights, updates)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -111,6 +120,10 @@ class SiteFedAvg(Strategy):
     def observe(self, validation: Scores) -> None:
         """Hear a round's scores on the server's public data."""
 
+    def server_noise(self) -> ServerNoise | None:
+        """What the server adds, under a strategy that adds noise there."""
+        return None
+
     def state(self) -> tuple[StrategyState, Weights]:
         optimizer = self._optimizer
         state = StrategyState(
@@ -122,8 +135,39 @@ class SiteFedAvg(Strategy):
         self.noise_factor, self.retired = state.noise_factor, set(state.retired)
         self._optimizer = ServerOptimizer(self.spec.server, state.server_steps, tensors)
 
+    def _check(self, spec: JobSpec) -> None:
+        own = type(self).__name__
+        if spec.privacy.mechanism == "powerdp" and not self.adds_noise:
+            raise InputError(f"Under `powerdp` the sites add no noise, and {own} adds none either. Use PowerDP.")
+        if spec.privacy.mechanism != "powerdp" and self.adds_noise:
+            raise InputError(f'{own} is for mechanism = "powerdp". Set that, or use FedPower.')
+        # The plain average can serve any other spec: scales and feedback are the sites' business.
+        if self.name != "fedavg" and (reason := conflict(self.name, spec, None)):
+            raise InputError(f"The job does not suit {own}: {reason}")
+
+    def _averaged(self, weights: Weights, updates: Sequence[Update]) -> Weights:
+        head = {slot.name for slot in self.architecture.slots if slot.kind == "head"}
+        return self._optimizer.apply(weights, mean_update(updates, head))
+
+    def _round_metrics(self) -> MetricRecord:
+        used = sum(bool(site.steps and not site.dropped) for site in self.report.values())
+        return MetricRecord({"sites": used, "noise-factor": self.noise_factor})
+
+    def _without_seeded_a(self, arrays: ArrayRecord) -> tuple[ArrayRecord, str | None]:
+        """An A that is still as the seed drew it need not be sent."""
+        if self.spec.trains_a:
+            return arrays, None
+        architecture = self.architecture
+        seeded = a_matrices(architecture, initial_weights(architecture, self.spec.seed))
+        if digest_of(seeded) != digest_of(a_matrices(architecture, wire.to_weights(arrays))):
+            return arrays, None
+        return ArrayRecord({name: array for name, array in arrays.items() if name not in seeded}), digest_of(seeded)
+
     def _ask(self, kind: str, names: list[str], round_: int, arrays: ArrayRecord, final: bool = False) -> list[Message]:
-        request = Request(run=self.run, spec=self.spec, round=round_, noise_factor=self.noise_factor, final=final)
+        arrays, seeded_a = self._without_seeded_a(arrays)
+        request = Request(
+            run=self.run, spec=self.spec, round=round_, noise_factor=self.noise_factor, final=final, seeded_a=seeded_a
+        )
         self._sent = {name: self.members[name].address.message(kind, request, arrays) for name in names}
         return list(self._sent.values())
 
@@ -144,7 +188,7 @@ class SiteFedAvg(Strategy):
         )
 
     def _fault_in(self, change: Weights) -> str | None:
-        if fault := mismatch(change, shapes_of(self.architecture)):
+        if fault := mismatch(change, self._update_shapes):
             return fault
         huge = any(np.abs(value).max() > _LARGEST_CHANGE for value in change.values())
         return f"it moved a weight by more than {_LARGEST_CHANGE:g}" if huge else None

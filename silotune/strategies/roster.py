@@ -57,7 +57,7 @@ def enrol(grid: Grid, request: Request, simulated: Mapping[str, str]) -> dict[st
             faults.append(f" Node {address.node}: {outcome.fault}.")
         elif answer.site in members:
             raise RunError(f"Two nodes answer as the site '{answer.site}'. Stop one of them.")
-        elif (answer.account is None) == (spec.privacy.mechanism == "dp-sgd"):
+        elif (answer.account is None) == spec.privacy.accounted:
             faults.append(f" Node {address.node}: its account does not fit the job's mechanism.")
         else:
             members[answer.site] = Member(address, answer)

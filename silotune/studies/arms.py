@@ -11,7 +11,7 @@ from silotune.privacy.budget import batch_size
 from silotune.schema.errors import InputError, nearest
 from silotune.schema.files import apply_overrides, describe
 from silotune.schema.job import Job
-from silotune.schema.settings import Scales
+from silotune.schema.settings import FROZEN_A, Scales
 from silotune.server_app.jobs import as_document
 from silotune.server_app.setup import Setup
 
@@ -148,6 +148,7 @@ def _plain(document: Document) -> None:
 def _unaccounted(mechanism: str, document: Document) -> None:
     """With no budget to charge them to, noisy scores would not be released at all."""
     document["privacy"]["mechanism"] = mechanism
+    document["privacy"].pop("powerdp", None)
     for site in document.get("sites", {}).values():
         if site.get("release") == "noisy":
             site["release"] = "releasable"
@@ -169,7 +170,9 @@ def _strategy(strategy: str, document: Document) -> None:
     document["strategy"] = strategy
     if strategy == "fedavg":
         _static(document)
-        document["privacy"].pop("scales")
+        _uniform_scales(document)
+    if strategy in FROZEN_A:
+        document["privacy"]["scales"].pop("a")
 
 
 def _budget(epsilon: float | None, document: Document) -> None:

@@ -25,12 +25,21 @@ class Learner:
     then one unit moves the sum by many clipping norms. With `isolated`, every row has a pass of its own."""
 
     def __init__(
-        self, backbone: Backbone, recipe: Recipe, cache: FrozenCache | None = None, isolated: bool = False
+        self,
+        backbone: Backbone,
+        recipe: Recipe,
+        cache: FrozenCache | None = None,
+        isolated: bool = False,
+        trains_a: bool = True,
     ) -> None:
         self.backbone, self.recipe, self.cache, self.isolated = backbone, recipe, cache, isolated
         self.architecture = backbone.architecture
         self.objective = LanguageModel(backbone) if recipe.task == "generation" else Classifier(backbone, recipe)
-        self.scales = {s.name: self.architecture.scale(s, recipe.privacy.scales) for s in self.architecture.slots}
+        self.scales = {
+            slot.name: self.architecture.scale(slot, recipe.privacy.scales) if trains_a or slot.kind != "a" else 0.0
+            for slot in self.architecture.slots
+        }
+        """A tensor whose scale is zero is not trained: it takes none of the clipping norm, and gets no noise."""
 
     def unit_gradients(self, flat: torch.Tensor, units: Sequence[Unit]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Yield [units, weights] matrices in which every unit appears exactly once, with the units' class weights.
@@ -53,7 +62,7 @@ class Learner:
         most_rows = 1 if self.isolated else max(1, _GRADIENT_BYTES[backbone.device.type] // (4 * size))
         spans = list(backbone.spans(rows, most_rows))
         buffer = flat.new_empty(max((span.stop - span.start for span in spans), default=0), size)
-        factors = {name: 1 / scale for name, scale in self.scales.items()}
+        factors = {name: 1 / scale if scale else 0.0 for name, scale in self.scales.items()}
         unfinished = None
         with backbone.adapted(flat):
             for span in spans:

@@ -24,6 +24,8 @@ class RowGradients:
     def add_products(self, slot: Slot, left: torch.Tensor, right: torch.Tensor, factor: float = 1.0) -> None:
         """Add to each row's gradient the sum, over that row's positions, of the outer products of left and right."""
         rows, factor = len(self.matrix), factor * self._factors[slot.name]
+        if not factor:
+            return
         target = view(self.matrix, slot).view(rows, left.shape[1], right.shape[1])
         # A lone row owns every position, however the model arranged them; a pooled layer has one for each row.
         runs = [Run(rows, len(left) // rows)] if rows in (1, len(left)) else self._runs

@@ -1,5 +1,6 @@
 """The trainable tensors: their starting values, their checks, and their flat form."""
 
+import hashlib
 from collections.abc import Mapping
 
 import numpy as np
@@ -19,6 +20,17 @@ def initial_weights(architecture: Architecture, seed: int) -> Weights:
     return weights
 
 
+def a_matrices(architecture: Architecture, weights: Weights) -> Weights:
+    return {slot.name: weights[slot.name] for slot in architecture.slots if slot.kind == "a"}
+
+
+def digest_of(weights: Weights) -> str:
+    digest = hashlib.sha256()
+    for name in sorted(weights):
+        digest.update(weights[name].tobytes())
+    return digest.hexdigest()
+
+
 def mismatch(weights: Mapping[str, np.ndarray], shapes: Mapping[str, tuple[int, ...]]) -> str | None:
     """What is wrong with `weights`, if they are not finite floats of exactly these names and shapes."""
     if missing := sorted(shapes.keys() - weights.keys()):
@@ -35,8 +47,8 @@ def mismatch(weights: Mapping[str, np.ndarray], shapes: Mapping[str, tuple[int, 
     return None
 
 
-def shapes_of(architecture: Architecture) -> dict[str, tuple[int, ...]]:
-    return {slot.name: slot.shape for slot in architecture.slots}
+def shapes_of(architecture: Architecture, with_a: bool = True) -> dict[str, tuple[int, ...]]:
+    return {slot.name: slot.shape for slot in architecture.slots if with_a or slot.kind != "a"}
 
 
 def flatten(architecture: Architecture, weights: Weights) -> torch.Tensor:

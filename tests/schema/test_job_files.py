@@ -106,7 +106,7 @@ def test_every_privacy_field_of_a_site_refuses_senseless_values(tmp_path, key, v
         (['labels=["a","A"]'], "more than case"),
         (["task=generation"], "has no classes"),
         (["training.class_weights={no=2}"], "which is no label"),
-        (["strategy=fedavg", "privacy.scales.a=2"], "no feedback or noise scales"),
+        (["strategy=fedavg", "privacy.scales.a=2"], "no noise scales for its adapters"),
         (["feedback.threshold=0.5"], "needs a score"),
         (["data.unit_pattern=("], "not a regular expression"),
         (["format=2"], "`format`"),

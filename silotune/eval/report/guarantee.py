@@ -32,11 +32,19 @@ def guarantee_section(summary: Summary, title: str = "The guarantee", warning: s
     if any(each.unit == "row" for each in sites.values()):
         protected += " Where the unit is a row, someone with several rows is protected less."
     whom = "The server and whoever runs it, the other sites, and anyone who gets the adapter, whatever else they know."
+    strength = "Each site added noise to its own training. With or without any one unit"
+    if noise := summary.server_noise:
+        whom = "The other sites, and anyone who gets the adapter, whatever else they know. Not from the server."
+        strength = "The server clipped each site's update, and added noise. With or without any one unit"
+        warning = f"{summary.trust} {warning}".strip()
+        if noise.settings.level == "site":
+            protected = "All of one site's training data at once, and so each of its patients. Not that it took part."
+            strength = "The server clipped each site's update, and added noise. Whatever one site's data holds"
     if summary.simulated:
         whom += " This run was a simulation: whoever ran it held every site's files."
-    strength = (
-        "Each site added noise to its own training. With or without any one unit, the chance of any result differs by "
-        "at most the factor below, plus delta. Smaller is stronger. This is a proved bound, not an estimate."
+    strength += (
+        ", the chance of any result differs by at most the factor below, plus delta. Smaller is stronger. This is a "
+        "proved bound, not an estimate."
     )
     facts: list[tuple[str, str | list[str]]] = [
         ("What is protected", protected),

@@ -1,0 +1,44 @@
+"""Which strategies and mechanisms go together. Each refusal gives its reason."""
+
+from silotune.schema.settings import FROZEN_A, Feedback, PowerDP, Scales, Strategy
+from silotune.schema.spec import Recipe
+
+
+def conflict(strategy: Strategy, recipe: Recipe, feedback: Feedback | None) -> str | None:
+    """Why this would be unsound or meaningless, if it would."""
+    privacy, scales = recipe.privacy, recipe.privacy.scales
+    if strategy == "fedavg" and (feedback or scales != Scales(head=scales.head)):
+        return '`fedavg` has no feedback, and no noise scales for its adapters. Use strategy = "domain-dp-fedavg".'
+    if strategy in (*FROZEN_A, "fedpower") and recipe.training.mode == "head":
+        return f'`{strategy}` is a way to average adapters, and mode = "head" trains none. Use strategy = "fedavg".'
+    if strategy in FROZEN_A and scales.a != 1:
+        return f"under `{strategy}` the sites do not train A, so it has no noise. Remove `privacy.scales.a`."
+    if strategy in ("fedpower", "fedsvd") and recipe.server.optimizer == "adam":
+        return (
+            f"`{strategy}` turns the factors to a new basis in every round, where Adam's moments would mean nothing. "
+            "Remove `server.optimizer`."
+        )
+    if privacy.mechanism == "powerdp":
+        return _powerdp_conflict(strategy, recipe, feedback)
+    if privacy.mechanism != "none" and privacy.powerdp != PowerDP():
+        return f'[privacy.powerdp] does nothing under {privacy.mechanism}. Set mechanism = "powerdp", or remove it.'
+    return None
+
+
+def _powerdp_conflict(strategy: Strategy, recipe: Recipe, feedback: Feedback | None) -> str | None:
+    scales, settings = recipe.privacy.scales, recipe.privacy.powerdp
+    if strategy != "fedpower":
+        return f'under `powerdp` the sites add no noise, and `{strategy}` adds none either. Set strategy = "fedpower".'
+    if feedback:
+        return "[feedback] lowers the noise at the sites, and under `powerdp` they add none. Remove it."
+    if (scales.a, scales.b) != (1, 1):
+        return "`powerdp` clips the product of A and B, not each. Remove `privacy.scales.a` and `privacy.scales.b`."
+    if recipe.server.fraction < 1:
+        return "under `powerdp`, fewer sites in a round only means more noise. Remove `server.fraction`."
+    if settings.level == "site" and settings.sample_rate is not None:
+        return 'sampling units does not hide a whole site. Remove `privacy.powerdp.sample_rate`, or set level = "unit".'
+    if settings.noise != "output" and settings.factor_norm is not None:
+        return 'only noise = "output" clips the factors. Remove `privacy.powerdp.factor_norm`.'
+    if settings.noise in ("input", "output") and settings.iterations != 1:
+        return f'noise = "{settings.noise}" is one release, with no iterations. Remove `privacy.powerdp.iterations`.'
+    return None

@@ -1,0 +1,109 @@
+"""Algebra on matrices that are held as two thin factors, in float64. The whole matrix is never formed."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+ITERATIONS = 4
+OVERSAMPLING = 2
+"""The iteration follows this many times the rank, so that it converges where singular values are nearly equal."""
+
+# Squared lengths below this share of the largest are rounding.
+_NEGLIGIBLE = 1e-14
+# Covers the rounding of sums of up to a million products.
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True)
+class Product:
+    """The matrix `left @ right`. An adapter is B on the left and A on the right."""
+
+    left: np.ndarray
+    right: np.ndarray
+
+    @property
+    def transposed(self) -> "Product":
+        return Product(self.right.T, self.left.T)
+
+    def times(self, columns: np.ndarray) -> np.ndarray:
+        return self.left @ (self.right @ columns)
+
+    def squared_norm_bound(self) -> float:
+        """The squared Frobenius norm, from two small Gram matrices. Never too low, however the terms cancel."""
+        left, right = self.left.T @ self.left, self.right @ self.right.T
+        uncancelled = np.sqrt(left.diagonal() * right.diagonal()).sum() ** 2
+        return float((left * right).sum() + _ROUNDING * uncancelled)
+
+
+def weighted_sum(products: Sequence[Product], weights: Sequence[float]) -> Product:
+    """Exact: the factors are laid side by side."""
+    left = np.concatenate([product.left for product in products], axis=1, dtype=np.float64)
+    right = np.concatenate([product.right for product in products], dtype=np.float64)
+    right *= np.repeat(weights, [len(product.right) for product in products])[:, None]
+    return Product(left, right)
+
+
+def orthonormal(columns: np.ndarray) -> np.ndarray:
+    """Householder's basis, which is orthonormal even where the columns are zero or dependent."""
+    return np.linalg.qr(columns.astype(np.float64, copy=False))[0]
+
+
+def truncate(product: Product, previous: np.ndarray) -> Product:
+    """Nearly the best approximation of the rank of `previous`, an earlier A. Its A has orthonormal rows.
+
+    This is subspace iteration on the coefficients of `product.right`'s rows. Where the product has too low a rank, A is
+    filled up from `previous`, so that no row of it is dead.
+    """
+    rank, inner = len(previous), len(product.right)
+    width = min(OVERSAMPLING * rank, inner)
+    # Each term's two factors get the same length, or a term with a huge row and a tiny column would swamp the rest.
+    lefts, rights = _lengths(product.left.T), _lengths(product.right)
+    to_left, to_right = (
+        np.sqrt(y / np.where(x > 0, x, np.inf))[:, None] for x, y in ((lefts, rights), (rights, lefts))
+    )
+    left_gram, right_gram = _gram(product.left.T, to_left, width), _gram(product.right, to_right, width)
+    block = np.random.default_rng(0).standard_normal((inner, width))
+    for _ in range(ITERATIONS):
+        block = orthonormal(left_gram(right_gram(block)))
+    # Rayleigh and Ritz: of the rows that the block spans, those that keep most of the product.
+    images = right_gram(block)
+    lengths, axes = _principal(block.T @ images)
+    whitening = axes / np.sqrt(lengths)
+    images = images @ whitening
+    _, best = _principal(images.T @ left_gram(images))
+    found = product.right.T @ (to_right * block @ whitening @ best[:, :rank])
+    basis = orthonormal(np.hstack([found, previous.T[:, : rank - found.shape[1]]]))
+    return _padded(product.times(basis), basis.T, rank)
+
+
+def singular_form(adapter: Product) -> Product:
+    """The same matrix as `U S` times `V^T`. Where it is zero, A's rows still span what they did."""
+    basis, triangle = np.linalg.qr(adapter.right.T.astype(np.float64))
+    u, values, turn = np.linalg.svd(adapter.left @ triangle.T, full_matrices=False)
+    return _padded(u * values, turn @ basis.T, len(adapter.right))
+
+
+def _lengths(rows: np.ndarray) -> np.ndarray:
+    return np.sqrt(np.vecdot(rows, rows))
+
+
+def _gram(rows: np.ndarray, scales: np.ndarray, width: int) -> Callable[[np.ndarray], np.ndarray]:
+    """Multiplies by the scaled rows' Gram matrix. It is formed only while that is cheaper, so time stays linear."""
+    if len(rows) <= 4 * width * (ITERATIONS + 1):
+        return (scales * (rows @ rows.T) * scales.T).__matmul__
+    return lambda block: scales * (rows @ ((scales * block).T @ rows).T)
+
+
+def _principal(symmetric: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The eigenvalues that are clearly positive, largest first, and their vectors."""
+    values, vectors = np.linalg.eigh(symmetric)
+    kept = np.flatnonzero(values > _NEGLIGIBLE * values.max(initial=0.0))[::-1]
+    return values[kept], vectors[:, kept]
+
+
+def _padded(left: np.ndarray, right: np.ndarray, rank: int) -> Product:
+    """A layer may be narrower than the rank."""
+    if missing := rank - len(right):
+        left, right = np.pad(left, ((0, 0), (0, missing))), np.pad(right, ((0, missing), (0, 0)))
+    return Product(left, right)

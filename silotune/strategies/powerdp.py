@@ -1,0 +1,102 @@
+"""FedPower with PowerDP: the sites add no noise, and a trusted server adds it for them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from pydantic import TypeAdapter
+
+from silotune.privacy.ledger import Ledger
+from silotune.privacy.server_budget import ServerBudget, server_plan
+from silotune.privacy.statement import server_noise
+from silotune.schema.errors import InputError
+from silotune.schema.run import ServerNoise, SiteRound
+from silotune.schema.spec import JobSpec
+from silotune.strategies import wire
+from silotune.strategies.averaging import Update
+from silotune.strategies.fedavg import SiteFedAvg
+from silotune.strategies.private_mean import clipped_mean, private_step
+from silotune.training.architecture import Weights
+from silotune.training.weights import digest_of, mismatch
+
+_RELEASE, _REPORT = "release", "report"
+_Report = TypeAdapter(dict[str, SiteRound])
+
+
+class PowerDP(SiteFedAvg):
+    """For a job with the mechanism `powerdp`. WHOEVER RUNS THIS SEES EVERY SITE'S UPDATE WITHOUT NOISE.
+
+    `ledger` is the path of the server's own ledger. A new run makes it if need be. To go on with a run, pass the same
+    `run` and `ledger`: a round that was released before is then replayed, and costs nothing.
+    """
+
+    name = "fedpower"
+    adds_noise = True
+
+    def __init__(
+        self, spec: JobSpec, ledger: str | Path, *, run: str | None = None, simulated: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(spec, run=run, simulated=simulated)
+        path = Path(ledger)
+        try:
+            self._ledger = Ledger.create(path) if run is None and not path.exists() else Ledger(path)
+        except OSError as error:
+            raise InputError(f"Cannot make the ledger {path}: {error.strerror}. Choose another place.") from None
+        self._budget = ServerBudget(self._ledger, self.spec, self.run)
+        self._replay: bytes | None = None
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> list[Message]:
+        messages = super().configure_train(server_round, arrays, config, grid)
+        self._replay = self._ledger.stored_reply(self.run, _RELEASE, _digest(server_round, self._weights))
+        return [] if self._replay else messages
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        if not self._replay:
+            return super().aggregate_train(server_round, replies)
+        weights = safetensors.numpy.load(self._replay)
+        self.report = _Report.validate_json(weights.pop(_REPORT).tobytes())
+        self.retired |= {name for name, site in self.report.items() if site.retired}
+        return wire.to_record(weights), self._round_metrics()
+
+    def combine(self, server_round: int, weights: Weights, updates: Sequence[Update]) -> Weights | None:
+        plan = self._budget.charge(server_round, self.accounts.values())
+        if plan is None:
+            self.retired = set(self.members)
+            return None
+        labels = [member.enrolled.labels for member in self.members.values()]
+        supervisors = [sum(label in held for held in labels) for label in self.spec.labels]
+        mean = clipped_mean(weights, updates, self._factors(), plan)
+        result = private_step(mean, plan, supervisors, self.spec.server.learning_rate or 1.0)
+        stored = result | {_REPORT: np.frombuffer(_Report.dump_json(self.report), np.uint8)}
+        self._ledger.store_reply(self.run, _RELEASE, _digest(server_round, weights), safetensors.numpy.save(stored))
+        return result
+
+    def server_noise(self) -> ServerNoise:
+        plan = server_plan(self.spec, self.accounts.values())
+        return server_noise(plan, self.architecture.size, self._budget.events())
+
+    def _factors(self) -> dict[str, float]:
+        """The clipping norm is of the change in the model's own weights, each over its noise scale."""
+        architecture, factors = self.architecture, {}
+        for slot in architecture.slots:
+            scale = architecture.scale(slot, self.spec.privacy.scales)
+            if slot.kind == "head":
+                factors[slot.name] = 1 / scale
+            else:
+                factors[slot.module] = architecture.scaling / scale
+        return factors
+
+    def _fault_in(self, change: Weights) -> str | None:
+        """A huge change is clipped like any other. Dropping it would tell everyone something about the site's data."""
+        return mismatch(change, self._update_shapes)
+
+
+def _digest(round_: int, weights: Weights) -> str:
+    return f"{round_}:{digest_of(weights)}"
