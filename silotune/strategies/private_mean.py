@@ -52,7 +52,7 @@ def clipped_mean(weights: Weights, updates: Sequence[Update], factors: Mapping[s
 def private_step(mean: Mean, plan: ServerPlan, supervisors: Sequence[int], rate: float = 1.0) -> Weights:
     """The next weights. `supervisors` counts, for each head row, the job's sites that have its label."""
     changes, for_head = _WAYS[plan.settings.noise](mean, plan, plan.releases())
-    weights, result = mean.weights, {}
+    weights, result = mean.weights, Weights()
     for name, change in changes:
         old = adapter(weights, name)
         result |= as_weights(name, truncate(weighted_sum([old, change], [1.0, rate / mean.factors[name]]), old.right))

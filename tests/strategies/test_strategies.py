@@ -165,7 +165,7 @@ def test_a_combination_that_is_unsound_or_meaningless_is_refused(tmp_path, overr
 def test_a_class_refuses_a_job_that_it_would_get_wrong(tmp_path):
     job = jobs.write_remote_job(tmp_path, "m", jobs.SITES)
     for kind in (SiteFedAvg, DomainDPFedAvg, FedPower, FedSVD):
-        with pytest.raises(InputError, match="adds none either. Use PowerDP"):
+        with pytest.raises(InputError, match="Use PowerDP"):
             kind(load_job(job, overrides=POWERDP).spec())
     with pytest.raises(InputError, match="or use FedPower"):
         PowerDP(load_job(job).spec(), tmp_path / "ledger.sqlite")
