@@ -200,7 +200,8 @@ class Work:
     def _plain_plan(self) -> PlainPlan:
         spec, steps = self._spec, self._spec.training.local_steps
         seed = (spec.seed, zlib.crc32(self._site.name.encode()))
-        return PlainPlan(batch_size(spec, self._dataset.size), steps, seed, (self._request.round - 1) * steps)
+        batch, first = batch_size(spec, self._dataset.size), (self._request.round - 1) * steps
+        return PlainPlan(batch, steps, seed, first, spec.privacy.max_rows_per_unit)
 
     def _add_weight_noise(self, learner: Learner, update: Weights) -> Weights:
         dial = self._spec.budgets[self._site.name]

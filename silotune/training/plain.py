@@ -14,8 +14,10 @@ class PlainPlan:
 
     noise_deviation = 0.0
 
-    def __init__(self, batch_size: int, steps: int, seed: Sequence[int], first_step: int) -> None:
-        self.steps = steps
+    def __init__(
+        self, batch_size: int, steps: int, seed: Sequence[int], first_step: int, max_rows: int | None = None
+    ) -> None:
+        self.steps, self._max_rows = steps, max_rows
         self._batch_size, self._seed, self._step = batch_size, list(seed), first_step
 
     def prepare(self, like: torch.Tensor) -> None:
@@ -26,10 +28,17 @@ class PlainPlan:
         epoch, index = divmod(self._step, batches)
         self._step += 1
         order = np.random.default_rng([*self._seed, epoch]).permutation(len(units))
-        return [units[i] for i in order[index * self._batch_size : (index + 1) * self._batch_size]]
+        chooser = np.random.default_rng([*self._seed, epoch, index + 1])
+        return [self._cap(units[i], chooser) for i in order[index * self._batch_size : (index + 1) * self._batch_size]]
 
     def reduce(self, gradients: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         return weights @ gradients
 
     def release(self, total: torch.Tensor) -> torch.Tensor:
         return (total / self._batch_size).float()
+
+    def _cap(self, rows: Sequence[Row], chooser: np.random.Generator) -> Sequence[Row]:
+        """As under privacy, so that a baseline trains on as many rows."""
+        if self._max_rows is None or len(rows) <= self._max_rows:
+            return rows
+        return [rows[at] for at in chooser.permutation(len(rows))[: self._max_rows]]
