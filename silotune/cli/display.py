@@ -42,8 +42,8 @@ def show_plan(plan: "JobPlan") -> None:
     if noise := plan.server_noise:
         bound = "factors' bound" if noise.settings.noise == "output" else "clipping norm"
         print(
-            f"Each round, the server adds noise of norm {noise.noise_norm:,.3g} ({noise.deviations[0]:.3g} a weight), "
-            f"beside a {bound} of {noise.signal_norm:.3g}. It must be trusted: the sites add none."
+            f"The server adds noise of {noise.deviations[0]:.3g} to each number, or a norm of {noise.noise_norm:,.3g} "
+            f"over the adapter, beside a {bound} of {noise.signal_norm:.3g}. It must be trusted: the sites add none."
         )
     if not all(site.size_declared for site in plan.sites.values()):
         print("* The true count, which is then treated as public. Set `size` to declare a round figure.")

@@ -111,11 +111,14 @@ class Work:
         if paid is None:
             return self._trained(0), None
         plan = self._plain_plan()
-        update = self._update(learner, weights, paid.sample(units), plan)
-        # The server would drop it and name the site, which is a release with no noise.
-        if not all(np.isfinite(value).all() for value in update.values()):
-            log.warning("The update is not finite, and counts as zero. The job's learning rates may be too high.")
-            update = {name: np.zeros_like(value) for name, value in update.items()}
+        try:
+            update = self._update(learner, weights, paid.sample(units), plan)
+            if not all(np.isfinite(value).all() for value in update.values()):
+                raise FloatingPointError("The update is not finite. The job's learning rates may be too high.")
+        except Exception:
+            # The server would drop the site and name it, which is a release with no noise.
+            log.exception("The round failed, and its update counts as zero.")
+            update = {name: np.zeros(value.shape, self._spec.server.wire_dtype) for name, value in weights.items()}
         return self._trained(plan.steps), update
 
     def _update(self, learner: Learner, weights: Weights, units: Sequence[Unit], plan: Plan | PlainPlan) -> Weights:

@@ -42,7 +42,9 @@ def trust(privacy: Privacy) -> str | None:
             "The server must be trusted, and so must whoever runs it or can read its memory or its stored messages. It "
             "saw every site's update without noise, and no site can check that it then added any."
         )
-    return "The server need not be trusted: each site added its own noise." if privacy.accounted else None
+    if not privacy.accounted:
+        return None
+    return "Each site added its own noise, so the server need not be trusted with it. The caveats say what remains."
 
 
 def at_several_sites(privacy: Privacy, epsilons: Sequence[float]) -> tuple[float, float] | None:
@@ -72,11 +74,13 @@ def server_noise(plan: ServerPlan, weights: int, events: Sequence[Event] = ()) -
 
 def shared_lines(shared: list[SharedRecords]) -> list[str]:
     lines = []
-    for group in sorted(shared, key=lambda group: (-(group.epsilon or 0), -group.count))[:_LISTED]:
+    for group in sorted(shared, key=lambda group: (-(group.epsilon or math.inf), -group.count))[:_LISTED]:
         line = f"{group.count:,} of the training records {'is' if group.count == 1 else 'are'} at "
         line += f"{', '.join(group.sites[:-1])} and {group.sites[-1]}"
         if group.epsilon and group.delta:
             line += f": with one unit at each, their epsilon is {shown(group.epsilon)} and delta {shown(group.delta)}"
+        else:
+            line += ", and no useful guarantee holds for them"
         lines.append(f"{line}.")
     if len(shared) > _LISTED:
         lines.append(f"{len(shared) - _LISTED} more sets of sites share records; summary.json lists them.")

@@ -1,6 +1,6 @@
 """Which strategies and mechanisms go together. Each refusal gives its reason."""
 
-from silotune.schema.settings import FROZEN_A, Feedback, PowerDP, Scales, Strategy
+from silotune.schema.settings import FROZEN_A, Feedback, PowerDP, Privacy, Scales, Strategy
 from silotune.schema.spec import Recipe
 
 
@@ -10,7 +10,7 @@ def conflict(strategy: Strategy, recipe: Recipe, feedback: Feedback | None) -> s
     if strategy == "fedavg" and (feedback or scales != Scales(head=scales.head)):
         return '`fedavg` has no feedback, and no noise scales for its adapters. Use strategy = "domain-dp-fedavg".'
     if strategy in (*FROZEN_A, "fedpower") and recipe.training.mode == "head":
-        return f'`{strategy}` is a way to average adapters, and mode = "head" trains none. Use strategy = "fedavg".'
+        return f'`{strategy}` is a way to average adapters, and mode = "head" trains none. Set mode = "lora".'
     if strategy in FROZEN_A and scales.a != 1:
         return f"under `{strategy}` the sites do not train A, so it has no noise. Remove `privacy.scales.a`."
     if strategy in ("fedpower", "fedsvd") and recipe.server.optimizer == "adam":
@@ -29,6 +29,8 @@ def _powerdp_conflict(strategy: Strategy, recipe: Recipe, feedback: Feedback | N
     scales, settings = recipe.privacy.scales, recipe.privacy.powerdp
     if strategy != "fedpower":
         return f'under `powerdp` the sites add no noise, and `{strategy}` adds none either. Set strategy = "fedpower".'
+    if recipe.privacy.clip_norm != Privacy().clip_norm:
+        return "`privacy.clip_norm` is DP-SGD's, and does nothing under `powerdp`. Set `privacy.powerdp.clip_norm`."
     if feedback:
         return "[feedback] lowers the noise at the sites, and under `powerdp` they add none. Remove it."
     if (scales.a, scales.b) != (1, 1):

@@ -92,6 +92,8 @@ class Job(Recipe):
     def _fits_the_strategy(self) -> Self:
         if reason := conflict(self.strategy, self, self.feedback):
             raise ValueError(reason)
+        if self.privacy.mechanism == "powerdp" and any(site.release == "noisy" for site in self.sites.values()):
+            raise ValueError('noisy scores are charged beside DP-SGD only. Under `powerdp`, set release = "none".')
         if self.feedback and self.feedback.source == "validation" and not self.validation:
             raise ValueError('[feedback] needs a score. Add a public `validation` file, or set source = "sites".')
         if self.feedback and self.feedback.source == "sites" and self.server.evaluate_every == 0:

@@ -22,7 +22,7 @@ from silotune.strategies.private_mean import clipped_mean, private_step
 from silotune.training.architecture import Weights
 from silotune.training.weights import digest_of, mismatch
 
-_RELEASE, _REPORT = "release", "report"
+_REPORT = "report"
 _Report = TypeAdapter(dict[str, SiteRound])
 
 
@@ -46,26 +46,26 @@ class PowerDP(SiteFedAvg):
         except OSError as error:
             raise InputError(f"Cannot make the ledger {path}: {error.strerror}. Choose another place.") from None
         self._budget = ServerBudget(self._ledger, self.spec, self.run)
-        self._replay: bytes | None = None
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         messages = super().configure_train(server_round, arrays, config, grid)
-        self._replay = self._ledger.stored_reply(self.run, _RELEASE, _digest(server_round, self._weights))
-        return [] if self._replay else messages
+        return [] if self._released(server_round) else messages
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        if not self._replay:
+        if not (stored := self._released(server_round)):
             return super().aggregate_train(server_round, replies)
-        weights = safetensors.numpy.load(self._replay)
+        weights = safetensors.numpy.load(stored)
         self.report = _Report.validate_json(weights.pop(_REPORT).tobytes())
         self.retired |= {name for name, site in self.report.items() if site.retired}
         return wire.to_record(weights), self._round_metrics()
 
     def combine(self, server_round: int, weights: Weights, updates: Sequence[Update]) -> Weights | None:
+        # The sites have paid for these updates to be released once. No later call may find them again.
+        self._sent = {}
         plan = self._budget.charge(server_round, self.accounts.values())
         if plan is None:
             self.retired = set(self.members)
@@ -75,12 +75,15 @@ class PowerDP(SiteFedAvg):
         mean = clipped_mean(weights, updates, self._factors(), plan)
         result = private_step(mean, plan, supervisors, self.spec.server.learning_rate or 1.0)
         stored = result | {_REPORT: np.frombuffer(_Report.dump_json(self.report), np.uint8)}
-        self._ledger.store_reply(self.run, _RELEASE, _digest(server_round, weights), safetensors.numpy.save(stored))
+        self._ledger.store_reply(self.run, f"round {server_round}", digest_of(weights), safetensors.numpy.save(stored))
         return result
 
     def server_noise(self) -> ServerNoise:
         plan = server_plan(self.spec, self.accounts.values())
         return server_noise(plan, self.architecture.size, self._budget.events())
+
+    def _released(self, round_: int) -> bytes | None:
+        return self._ledger.stored_reply(self.run, f"round {round_}", digest_of(self._weights))
 
     def _factors(self) -> dict[str, float]:
         """The clipping norm is of the change in the model's own weights, each over its noise scale."""
@@ -96,7 +99,3 @@ class PowerDP(SiteFedAvg):
     def _fault_in(self, change: Weights) -> str | None:
         """A huge change is clipped like any other. Dropping it would tell everyone something about the site's data."""
         return mismatch(change, self._update_shapes)
-
-
-def _digest(round_: int, weights: Weights) -> str:
-    return f"{round_}:{digest_of(weights)}"

@@ -9,6 +9,7 @@ from scipy import stats
 from silotune.privacy.clipping import clipped_sum
 from silotune.privacy.plan import GRID, Plan
 from silotune.privacy.stream import SecureStream
+from silotune.training.plain import PlainPlan
 
 
 def plan(**changes):
@@ -80,3 +81,11 @@ def test_the_last_bits_of_a_release_do_not_show_whether_the_sum_was_zero(device)
     assert (points - points.round()).abs().max() < 1e-3
     assert torch.equal(release(0.0), release(1e-13))
     assert not torch.equal(release(0.0), release(1e-3))
+
+
+def test_a_baseline_with_no_privacy_takes_no_more_rows_of_a_unit_than_the_job():
+    units = [list(range(10 * unit, 10 * unit + 6)) for unit in range(8)]
+    drawn = [PlainPlan(8, 1, (0,), step, max_rows=2).sample(units) for step in (0, 0, 1)]
+    assert {len(rows) for sample in drawn for rows in sample} == {2}
+    assert drawn[0] == drawn[1]
+    assert sorted(map(sorted, drawn[0])) != sorted(map(sorted, drawn[2]))

@@ -2,18 +2,23 @@
 
 import json
 import math
+import sqlite3
+from contextlib import closing
 
 import dp_accounting
 import numpy as np
 import pytest
+from flwr.app import ConfigRecord
 
 import silotune
 from silotune import InputError, load_job
 from silotune.client_app import work
 from silotune.privacy.ledger import Ledger
+from silotune.privacy.statement import shared_lines
+from silotune.runtime.grid import identity
 from silotune.schema.messages import Reply
 from silotune.server_app.checkpoint import Checkpoint
-from silotune.strategies import powerdp, wire
+from silotune.strategies import PowerDP, powerdp, wire
 from tests import jobs
 
 TRUSTING = {"mechanisms": ["dp-sgd", "powerdp"]}
@@ -159,9 +164,35 @@ def test_the_server_stops_at_its_own_budget_even_if_the_sites_forget_theirs(hosp
     for name in jobs.SITES:
         (hospitals.folder / name / "ledger.sqlite").unlink()
         Ledger.create(hospitals.folder / name / "ledger.sqlite")
+    with closing(sqlite3.connect(hospitals.run / "server-ledger.sqlite")) as db, db:
+        db.execute("DELETE FROM replies")
     summary = hospitals.train(keys(), resume=True)
     assert summary["server_noise"]["events"][0]["steps"] == 2
     assert not Checkpoint.load(hospitals.run / "checkpoints/latest.safetensors").weights["classifier.weight"].any()
+
+
+def test_in_ones_own_app_no_update_is_released_twice_and_every_round_replays(hospitals):
+    job = jobs.write_remote_job(hospitals.folder, hospitals.model, jobs.SITES, **keys(level="unit") | {"rounds": 3})
+    spec, ledger, grid = load_job(job).spec(), hospitals.folder / "server.sqlite", hospitals.grid
+    with identity():
+        first = PowerDP(spec, ledger)
+        replies = grid.send_and_receive(first.configure_train(1, first.initial_arrays(), ConfigRecord(), grid))
+        once, twice = (wire.to_weights(first.aggregate_train(1, replies)[0]) for _ in range(2))
+        assert all(np.array_equal(once[name], twice[name]) for name in once)
+        assert first.aggregate_train(2, replies)[0] is None
+        for rounds in (2, 3):
+            again = PowerDP(spec, ledger, run=first.run)
+            again.start(grid, again.initial_arrays(), num_rounds=rounds)
+            assert hospitals.charged("east") == again.server_noise().events[0].steps == rounds
+
+
+def test_a_site_whose_training_fails_is_not_named(hospitals, monkeypatch):
+    fail_once(monkeypatch, work, "train", 2)
+    hospitals.train(keys() | {"rounds": 1})
+    assert not any(
+        site["dropped"] for site in json.loads((hospitals.run / "metrics.jsonl").read_text())["sites"].values()
+    )
+    assert [bool(update["classifier.weight"].any()) for update in hospitals.updates()] == [True, False, True]
 
 
 def test_a_run_does_not_go_on_without_the_servers_ledger(hospitals, monkeypatch):
@@ -205,6 +236,8 @@ def test_someone_at_two_sites_has_a_groups_bound_and_not_a_sum(tmp_path, model_o
     (shared,) = silotune.plan(job).shared_records
     assert shared.epsilon == 8.0
     assert 1 <= shared.delta / (1e-5 * (1 + math.exp(4))) < 1.02
+    worst, other = shared_lines([shared, *silotune.plan(job, overrides=["privacy.epsilon=20"]).shared_records])
+    assert ("no useful guarantee" in worst, "epsilon is 8" in other) == (True, True)
 
 
 def test_it_compares_with_other_arms_and_generates(tmp_path, model_of):

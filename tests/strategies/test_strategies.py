@@ -147,6 +147,8 @@ def test_each_runs_in_a_server_app_of_ones_own(tmp_path, model_of, strategy):
         (["strategy=fedpower", "privacy.powerdp.clip_norm=2"], "does nothing under dp-sgd"),
         ([*POWERDP, "feedback.threshold=0.5", "feedback.source=sites"], "they add none"),
         ([*POWERDP, "privacy.scales.b=2"], "clips the product"),
+        ([*POWERDP, "privacy.clip_norm=2"], "is DP-SGD's"),
+        ([*POWERDP, "sites.north.release=noisy"], "beside DP-SGD only"),
         ([*POWERDP, "server.fraction=0.5"], "only means more noise"),
         ([*POWERDP, "privacy.powerdp.sample_rate=0.5"], "does not hide a whole site"),
         ([*POWERDP, "privacy.powerdp.factor_norm=1"], "clips the factors"),
