@@ -15,6 +15,7 @@ os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
 os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
 
 if TYPE_CHECKING:
+    from silotune.api.auditing import AuditResult, audit
     from silotune.api.comparing import CompareResult, compare
     from silotune.api.evaluating import evaluate
     from silotune.api.exporting import export
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from silotune.server_app.jobs import load_job
 
 __all__ = [
+    "AuditResult",
     "CompareResult",
     "InputError",
     "JobPlan",
@@ -34,6 +36,7 @@ __all__ = [
     "RunResult",
     "SilotuneError",
     "Watcher",
+    "audit",
     "compare",
     "demo",
     "evaluate",
@@ -45,6 +48,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "api.auditing": ("AuditResult", "audit"),
     "api.comparing": ("CompareResult", "compare"),
     "api.evaluating": ("evaluate",),
     "api.exporting": ("export",),

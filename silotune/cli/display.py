@@ -8,6 +8,7 @@ from rich.filesize import decimal
 from rich.table import Table
 
 from silotune.eval import tables
+from silotune.eval.audit_tables import audit_tables
 from silotune.eval.tables import number
 from silotune.privacy.statement import shared_lines
 from silotune.schema.metrics import ANSWER_METRICS, Scores
@@ -15,6 +16,7 @@ from silotune.schema.run import Evaluation
 from silotune.server_app.lines import notes
 
 if TYPE_CHECKING:
+    from silotune.api.auditing import AuditResult
     from silotune.api.comparing import CompareResult
     from silotune.api.planning import JobPlan
     from silotune.api.running import RunResult
@@ -94,11 +96,27 @@ def show_evaluation(evaluation: Evaluation) -> None:
 
 def show_comparison(result: "CompareResult") -> None:
     print()
-    for table in tables.comparison_tables(result.comparison):
+    for table in tables.comparison_tables(result.comparison) + audit_tables(result.comparison.audits):
         _titled(table)
-    for line in result.comparison.notes:
+    for name, audit in result.comparison.audits.items():
+        if audit.reasons:
+            print(f"The gate of {name} is {audit.verdict}.", *audit.reasons)
+    audited = dict.fromkeys(note for audit in result.comparison.audits.values() for note in audit.notes)
+    for line in [*audited, *result.comparison.notes]:
         print(line)
     print(f"Report: {result.report}, beside comparison.json and comparison.csv")
+
+
+def show_audit(result: "AuditResult") -> None:
+    print()
+    for table in audit_tables({"": result.audit}):
+        _titled(table)
+    for line in result.audit.notes:
+        print(line)
+    if result.audit.verdict == "passed":
+        print("The gate is passed.", *result.audit.reasons)
+    print("These figures are exact. No guarantee covers them, so keep them with the records.")
+    print(f"Report: {result.report}, beside audit.json")
 
 
 def _titled(table: tables.Table) -> None:

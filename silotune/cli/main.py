@@ -9,7 +9,7 @@ import typer
 import typer.core
 
 import silotune
-from silotune.schema.errors import InputError, SilotuneError
+from silotune.schema.errors import InputError, RunError, SilotuneError
 
 # The typer that Flower pins escapes its plain help for rich, which is slow and prints backslashes. It also loses the
 # help of arguments, so each command's docstring describes them.
@@ -198,6 +198,7 @@ def compare(
     seeds: Annotated[int | None, typer.Option(help="Runs of each arm.")] = None,
     metric: Annotated[str | None, typer.Option(help="The headline metric.")] = None,
     target: Annotated[float | None, typer.Option(help="Report the rounds and bytes to this score.")] = None,
+    audited: Annotated[bool, typer.Option("--audit", help="Audit each arm too.")] = False,
     data_root: DataRoot = None,
     overrides: Overrides = None,
     out: Annotated[
@@ -216,11 +217,55 @@ def compare(
         "strategies": strategy,
         "epsilons": epsilon,
     }
-    flags |= {"seeds": seeds, "metric": metric, "target": target}
+    flags |= {"seeds": seeds, "metric": metric, "target": target, "audit": audited or None}
     overrides = [*(overrides or ()), *_as_overrides({f"compare.{key}": value for key, value in flags.items()})]
     with progress.shown("repeat the command") as watcher:
         result = silotune.compare(job, data_root=data_root, overrides=overrides, out=out, watcher=watcher)
     display.show_comparison(result)
+
+
+@cli.command()
+def audit(
+    run: RunPath,
+    site: Annotated[Path | None, typer.Option(help="A hospital's site file, to audit an adapter on its data.")] = None,
+    part: Annotated[
+        list[str] | None, typer.Option(help="memorization, membership or epsilon. Repeatable. Default: all.")
+    ] = None,
+    max_auc: Annotated[float | None, typer.Option(help="Fail unless every attack is shown to be below this.")] = None,
+    max_leak: Annotated[float | None, typer.Option(help="Fail unless fewer than this share of passages leak.")] = None,
+    members: Annotated[Path | None, typer.Option(help="A file to use instead of the training files.")] = None,
+    non_members: Annotated[Path | None, typer.Option(help="A file to use instead of the held-out files.")] = None,
+    overrides: Overrides = None,
+    out: Annotated[
+        Path | None, typer.Option(help="A folder. Default: the run folder, or audit/ beside the site file.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Attack a trained model, to measure what it gives away.
+
+    RUN is a simulation's run folder, or with --site an adapter folder. A gate that is failed, or that has too few
+    records to decide, exits with 1.
+    """
+    from silotune.cli import display, progress
+
+    flags: dict[str, object] = {"audit.parts": part, "audit.max_auc": max_auc, "audit.max_leak": max_leak}
+    overrides = [*(overrides or ()), *_as_overrides(flags)]
+    with progress.shown(None) as watcher:
+        result = silotune.audit(
+            run,
+            site=site,
+            members=members,
+            non_members=non_members,
+            overrides=overrides,
+            out=out,
+            watcher=None if as_json else watcher,
+        )
+    if as_json:
+        print(result.audit.model_dump_json(indent=2))
+    else:
+        display.show_audit(result)
+    if result.audit.verdict in ("failed", "inconclusive"):
+        raise RunError(f"The gate is {result.audit.verdict}. {' '.join(result.audit.reasons)}")
 
 
 def _as_overrides(flags: dict[str, object]) -> list[str]:

@@ -63,7 +63,7 @@ class _Warnings(logging.Handler):
 
 
 @contextmanager
-def shown(to_go_on: str = "repeat the command with --resume") -> Iterator[Watcher]:
+def shown(to_go_on: str | None = "repeat the command with --resume") -> Iterator[Watcher]:
     logger, handler = logging.getLogger("silotune"), _Warnings(logging.WARNING)
     logger.addHandler(handler)
     logger.propagate = False
@@ -84,7 +84,8 @@ def shown(to_go_on: str = "repeat the command with --resume") -> Iterator[Watche
 
             yield LineWatcher()
     except KeyboardInterrupt:
-        raise RunError(f"Interrupted. To go on from the last finished round, {to_go_on}.") from None
+        advice = f" To go on from the last finished round, {to_go_on}." if to_go_on else ""
+        raise RunError(f"Interrupted.{advice}") from None
     finally:
         signal.signal(signal.SIGTERM, previous)
         logger.removeHandler(handler)

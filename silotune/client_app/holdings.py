@@ -1,5 +1,6 @@
 """A site's data, as examples. No cell's value can raise an error here: an unusable row is left out and logged."""
 
+import hashlib
 import logging
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -7,16 +8,17 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from silotune.data.canaries import in_tokens, make_canaries, planted_records
 from silotune.data.record import Example, Record
 from silotune.data.records import MissingColumnError, to_records
 from silotune.data.table import locate, read_table
 from silotune.eval.judge import AnswerCache
 from silotune.schema.columns import Columns
-from silotune.schema.errors import RefusalError
+from silotune.schema.errors import InputError, RefusalError
 from silotune.schema.files import load_json
 from silotune.schema.settings import Compute
 from silotune.schema.site import Dataset, RowSelection
-from silotune.schema.spec import JobSpec
+from silotune.schema.spec import Recipe
 from silotune.training.architecture import Architecture
 from silotune.training.cache import FrozenCache, shared_cache
 
@@ -41,11 +43,18 @@ def keeping_data() -> Iterator[None]:
 
 
 class Holdings:
-    def __init__(self, dataset: Dataset, folder: Path, spec: JobSpec, architecture: Architecture) -> None:
+    def __init__(self, dataset: Dataset, folder: Path, spec: Recipe, architecture: Architecture) -> None:
         self._dataset, self._folder, self._spec, self._architecture = dataset, folder, spec, architecture
 
     def examples(self, part: Literal["train", "test"]) -> list[Example]:
         return _keep(("examples", self._folder, self._dataset.rows, part), lambda: self._encode(part))
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for example in self.examples("train"):
+            record = example.record
+            digest.update(ascii((record.unit, example.ids, record.label, record.flags)).encode())
+        return digest.hexdigest()
 
     def cache(self, compute: Compute) -> FrozenCache:
         return shared_cache(self._architecture, compute) or _keep("frozen", lambda: FrozenCache(compute.cache_mb))
@@ -60,6 +69,14 @@ class Holdings:
         rows = getattr(load_json(self._folder / dataset.rows, RowSelection), part) if dataset.rows else by_row
         records = [by_row[row] for row in rows if row in by_row]
         encoder = _keep("encoder", lambda: self._architecture.encoder(self._spec.training))
+        if dataset.canaries and part == "train" and self._spec.task == "generation":
+            try:
+                in_tokens(make_canaries(dataset.canaries), encoder)
+            except InputError:
+                raise RefusalError(
+                    "canaries", "The site's canaries would be cut. Raise `training.max_length`."
+                ) from None
+            records += planted_records(dataset.canaries)
         # A tokenizer may know tokens that the model lacks, and on a GPU one of them would end the process.
         known = self._architecture.config.get_text_config().vocab_size
         examples = [example for example in encoder.encode(records) if example and max(example.ids) < known]

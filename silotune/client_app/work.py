@@ -27,7 +27,7 @@ from silotune.schema.errors import InputError, RefusalError
 from silotune.schema.messages import Answer, Enrolled, Evaluated, Request, Trained
 from silotune.schema.metrics import Scores
 from silotune.schema.progress import watcher
-from silotune.schema.site import Site
+from silotune.schema.site import Participation, Site
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.backbone import load_backbone
 from silotune.training.hardware import choose_device
@@ -190,6 +190,9 @@ class Work:
         return Learner(load_backbone(self._architecture, compute), self._spec, cache, isolated, self._spec.trains_a)
 
     def _units(self) -> list[Unit]:
+        if not self._ledger.participation(self._request.run):
+            held = Participation(spec=self._spec, canaries=self._dataset.canaries, digest=self._holdings.digest())
+            self._ledger.note_participation(self._request.run, held)
         return [unit for part in self._parts for unit in group_units(part.examples("train"))]
 
     def _charge(self) -> Plan | PlainPlan | None:

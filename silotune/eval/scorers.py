@@ -44,6 +44,17 @@ def load_scorers(scoring: Scoring, final: bool, paths: Mapping[str, str], device
     return scorers
 
 
+def bleu(answers: Sequence[str], references: Sequence[str]) -> list[float]:
+    """Sentence BLEU over words that spaces part, up to four in a row."""
+    from nltk.translate.bleu_score import SmoothingFunction, sentence_bleu
+
+    smoothing = SmoothingFunction().method1
+    return [
+        float(sentence_bleu([reference.split()], answer.split(), smoothing_function=smoothing))
+        for answer, reference in zip(answers, references, strict=True)
+    ]
+
+
 def _require(package: str) -> None:
     if importlib.util.find_spec(package) is None:
         raise InputError(f'This metric needs the package {package}. Install it with: pip install ".[scorers]"')

@@ -8,13 +8,13 @@ from silotune.privacy.policy import release
 from silotune.schema.errors import RefusalError
 from silotune.schema.messages import Account, Event
 from silotune.schema.site import Site
-from silotune.schema.spec import JobSpec
+from silotune.schema.spec import JobSpec, Recipe
 
 _DEFAULT_BATCH_SHARE = 0.2
 _DEFAULT_BATCH_LIMIT = 512
 
 
-def batch_size(spec: JobSpec, size: int) -> int:
+def batch_size(spec: Recipe, size: int) -> int:
     """Expected units a step, from the declared size."""
     share = spec.training.batch_share
     by_share = round(share * size) if share else min(round(_DEFAULT_BATCH_SHARE * size), _DEFAULT_BATCH_LIMIT)

@@ -10,6 +10,7 @@ from silotune.privacy.accounting import Filter, lifetime_filter, merged
 from silotune.privacy.calibration import Terms
 from silotune.schema.errors import InputError, RefusalError
 from silotune.schema.messages import Event
+from silotune.schema.site import Participation
 from silotune.schema.spec import JobSpec
 
 FORMAT = 1
@@ -76,6 +77,11 @@ class Ledger:
         with self._transaction() as db:
             return _terms(db, job)
 
+    def job_filter(self, run: str) -> Filter | None:
+        with self._transaction() as db:
+            row = db.execute("SELECT epsilon, delta, renyi_order FROM jobs WHERE run = ?", (run,)).fetchone()
+        return Filter(*row) if row else None
+
     def events(self, population: str, run: str | None = None) -> list[Event]:
         """What a population has been charged, in all or by one job."""
         with self._transaction() as db:
@@ -127,6 +133,13 @@ class Ledger:
             query = "SELECT content FROM replies WHERE run = ? AND kind = ? AND request = ?"
             row = db.execute(query, (run, kind, request)).fetchone()
         return row[0] if row else None
+
+    def note_participation(self, run: str, participation: Participation) -> None:
+        self.store_reply(run, "participation", "", participation.model_dump_json().encode())
+
+    def participation(self, run: str) -> Participation | None:
+        stored = self.stored_reply(run, "participation", "")
+        return Participation.model_validate_json(stored) if stored else None
 
     @contextmanager
     def _transaction(self) -> Iterator[sqlite3.Connection]:

@@ -17,6 +17,8 @@ def admit(spec: JobSpec, site: Site) -> Dataset:
         raise RefusalError("models", f"The model '{spec.model}' is not permitted. Ask the site to list it.")
     if privacy.mechanism not in policy.mechanisms:
         raise RefusalError("mechanisms", f"The mechanism '{privacy.mechanism}' is not permitted. Use 'dp-sgd'.")
+    if spec.training.mode == "full" and not policy.full_fine_tuning:
+        raise RefusalError("full_fine_tuning", 'Full fine-tuning is not permitted. Use mode = "lora".')
     dataset = site.datasets[spec.dataset]
     # Were columns found by default, the job's labels would choose which ones are read.
     if not dataset.maps(spec.task):

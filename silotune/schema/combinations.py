@@ -9,8 +9,8 @@ def conflict(strategy: Strategy, recipe: Recipe, feedback: Feedback | None) -> s
     privacy, scales = recipe.privacy, recipe.privacy.scales
     if strategy == "fedavg" and (feedback or scales != Scales(head=scales.head)):
         return '`fedavg` has no feedback, and no noise scales for its adapters. Use strategy = "domain-dp-fedavg".'
-    if strategy in (*FROZEN_A, "fedpower") and recipe.training.mode == "head":
-        return f'`{strategy}` is a way to average adapters, and mode = "head" trains none. Set mode = "lora".'
+    if strategy in (*FROZEN_A, "fedpower") and (mode := recipe.training.mode) != "lora":
+        return f'`{strategy}` is a way to average adapters, and mode = "{mode}" trains none. Set mode = "lora".'
     if strategy in FROZEN_A and scales.a != 1:
         return f"under `{strategy}` the sites do not train A, so it has no noise. Remove `privacy.scales.a`."
     if strategy in ("fedpower", "fedsvd") and recipe.server.optimizer == "adam":

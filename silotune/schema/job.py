@@ -5,6 +5,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from silotune.schema.audit import Auditing, Canaries
 from silotune.schema.base import Count, Epsilon, Name, Strict
 from silotune.schema.columns import Columns, Split
 from silotune.schema.combinations import conflict
@@ -59,6 +60,7 @@ class Job(Recipe):
     only_site: Name | None = Field(None, description="Train at this site alone.")
     pooled: bool = Field(False, description="Train on all the sites' files at one site. Needs mechanism `none`.")
     tensorboard: bool = Field(False, description="Also log each round to `tensorboard/` in the run folder.")
+    keep_rounds: bool = Field(False, description="Keep the weights after every round, for `silotune audit`.")
     scorer_paths: dict[str, str] = Field({}, description="As in a site file, for the server and simulated sites.")
     data: Columns = Columns()
     sites: dict[Name, JobSite] = Field({}, max_length=MAX_SITES)
@@ -67,7 +69,9 @@ class Job(Recipe):
     validation: Annotated[Validation | None, BeforeValidator(_file_or_table)] = None
     feedback: Feedback | None = None
     compute: Compute = Compute()
+    canaries: Canaries | None = None
     compare: Compare = Compare()
+    audit: Auditing = Auditing()
 
     @model_validator(mode="after")
     def _has_sites(self) -> Self:
@@ -98,6 +102,8 @@ class Job(Recipe):
             raise ValueError('[feedback] needs a score. Add a public `validation` file, or set source = "sites".')
         if self.feedback and self.feedback.source == "sites" and self.server.evaluate_every == 0:
             raise ValueError("[feedback] from the sites needs their scores. Set `server.evaluate_every` to 1 or more.")
+        if self.canaries and self.task != "generation":
+            raise ValueError(f"canaries are notes to recite, and {self.task} writes no text. Remove [canaries].")
         if self.pooled and (self.privacy.mechanism != "none" or self.only_site or self.feedback):
             raise ValueError(
                 '`pooled` is a baseline with no privacy. Set mechanism = "none", and remove [feedback] and `only_site`.'

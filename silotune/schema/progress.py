@@ -12,7 +12,7 @@ class Watcher:
     """Override what you want to hear about."""
 
     def comparing(self, run: str) -> None:
-        """A comparison has come to the run that these words describe."""
+        """A comparison or an audit has come to the work that these words describe."""
 
     def started(self, spec: JobSpec, history: list[Round]) -> None:
         """The sites have accepted the job. `history` holds the rounds that a resumed run already has."""

@@ -2,8 +2,6 @@
 
 from typing import Literal
 
-from pydantic import JsonValue, RootModel
-
 from silotune.schema.base import Strict
 from silotune.schema.columns import Columns
 from silotune.schema.messages import Event
@@ -165,13 +163,11 @@ class Evaluation(Strict):
     scorers: dict[str, str]
 
 
-class Audit(RootModel[dict[str, JsonValue]]):
-    """audit.json, where a run folder has one. The report lists its numbers."""
-
-
 class AdapterInfo(Strict):
     """silotune.json: what `predict` needs beside PEFT's own files."""
 
     format: Literal[1] = 1
     recipe: Recipe
     columns: Columns
+    run: str | None = None
+    """The run's id in the sites' ledgers."""

@@ -1,8 +1,8 @@
 """The tables of a job file that steer training."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from silotune.schema.base import Count, Delta, Epsilon, NonNegative, Positive, Share, Strict
 from silotune.schema.metrics import Metric
@@ -76,12 +76,14 @@ class Lora(Strict):
 
 
 class Training(Strict):
-    mode: Literal["lora", "head"] = Field("lora", description="`head` trains the classification head alone.")
+    mode: Literal["lora", "head", "full"] = Field(
+        "lora", description="`head` trains the classification head alone; `full` every weight, with no guarantee."
+    )
     pooling: Literal["auto", "native"] = Field(
         "auto", description="`auto` classifies the mean of the tokens on BERT-style encoders; `native` never does."
     )
     optimizer: Literal["adam", "sgd"] = Field("adam", description="Optimizer at the sites; restarted every round.")
-    learning_rate: Rate = Field(3e-3, description="Learning rate of the adapters.")
+    learning_rate: Rate = Field(3e-3, description="Learning rate of the adapters. Under `full`, 0.0001 if unset.")
     head_learning_rate: Rate = Field(0.5, description="Learning rate of the classification head.")
     momentum: float = Field(0.0, ge=0, lt=1, description="SGD's momentum, or Adam's first beta.")
     weight_decay: NonNegative = Field(0.0, description="Decoupled weight decay, as in AdamW.")
@@ -98,6 +100,21 @@ class Training(Strict):
     class_weights: dict[str, Scale] = Field({}, description="`{label = weight}`; other labels weigh 1.")
     max_length: int = Field(256, ge=8, description="Most tokens of one example.")
     keep: Literal["start", "end", "both"] = Field("start", description="Which part of a longer text is kept.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gentler_when_full(cls, given: Any) -> Any:
+        return {"learning_rate": 1e-4} | given if isinstance(given, dict) and given.get("mode") == "full" else given
+
+
+class Defences(Strict):
+    """Against memorization. None gives a formal guarantee, and none weakens one."""
+
+    goldfish: int | None = Field(None, ge=2, description="Goldfish loss: leave one token in this many out of the loss.")
+    goldfish_context: int = Field(13, ge=1, le=1024, description="Tokens whose hash decides which.")
+    gradient_clip: Norm | None = Field(None, description="Bound on the norm of each step's whole gradient.")
+    weight_noise: Positive | None = Field(None, le=1, description="Deviation of Gaussian noise on each round's update.")
+    neftune: Positive | None = Field(None, le=1000, description="NEFTune's alpha: noise on the token embeddings.")
 
 
 class Server(Strict):

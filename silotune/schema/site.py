@@ -4,9 +4,11 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from silotune.schema.audit import Canaries
 from silotune.schema.base import Count, Delta, Epsilon, Name, Strict
 from silotune.schema.columns import Columns
 from silotune.schema.settings import Compute, Mechanism, Release
+from silotune.schema.spec import JobSpec
 
 
 class Population(Strict):
@@ -24,6 +26,7 @@ class Dataset(Columns):
     size: Count = Field(description="Declared number of units. Public: use a round figure, not the count.")
     rows: str | None = Field(None, description="File of row numbers that narrows both files; simulations write it.")
     pooled_with: list[Name] = Field([], description="Data sets to train on as well, with no privacy; for comparisons.")
+    canaries: Canaries | None = None
 
 
 class Policy(Strict):
@@ -41,6 +44,7 @@ class Policy(Strict):
     arithmetic: Literal["isolated", "batched"] = Field(
         "isolated", description="`batched` is faster, and trusts the server not to send weights that magnify rounding."
     )
+    full_fine_tuning: bool = Field(False, description="Permit changes to every weight, which show what words occur.")
     max_rank: Count = Field(64, description="Largest LoRA rank.")
     max_steps: Count = Field(10_000, description="Most steps in one job.")
     max_length: Count = Field(4096, description="Most tokens in one example or generated answer.")
@@ -72,6 +76,8 @@ class Site(Strict):
                     f"[datasets.{name}] has `pooled_with`, which takes the names of data sets here, and only under a "
                     'policy of mechanisms = ["none"]. Remove it.'
                 )
+            if dataset.canaries and "seed" not in dataset.canaries.model_fields_set:
+                raise ValueError(f"[datasets.{name}.canaries] needs a `seed` that the operator cannot guess. Set one.")
             unit = self.populations[dataset.population].unit
             if (unit == "row") != (dataset.unit is None):
                 fix = (
@@ -81,6 +87,16 @@ class Site(Strict):
                 )
                 raise ValueError(f"[datasets.{name}] must protect each {unit}, as its population does. {fix}")
         return self
+
+
+class Participation(Strict):
+    """Kept in the ledger from a run's first round, so that an audit need not take the operator's word for it."""
+
+    format: Literal[1] = 1
+    spec: JobSpec
+    canaries: Canaries | None
+    digest: str
+    """Of the training examples, canaries included."""
 
 
 class RowSelection(Strict):

@@ -8,7 +8,7 @@ from silotune.schema.base import Count, Epsilon, Name, Strict, Value
 from silotune.schema.columns import Task
 from silotune.schema.errors import nearest
 from silotune.schema.metrics import Scoring
-from silotune.schema.settings import Lora, Privacy, Server, Training
+from silotune.schema.settings import Defences, Lora, Privacy, Server, Training
 
 
 class Recipe(Strict):
@@ -24,8 +24,19 @@ class Recipe(Strict):
     privacy: Privacy = Privacy()
     lora: Lora = Lora()
     training: Training = Training()
+    defences: Defences = Defences()
     server: Server = Server()
     evaluation: Scoring = Scoring()
+
+    @model_validator(mode="after")
+    def _fits_the_mode(self) -> Self:
+        if self.training.mode == "full" and self.privacy.mechanism != "none":
+            raise ValueError('mode = "full" is a baseline that cannot clip each unit. Set mechanism = "none".')
+        if self.defences.neftune and self.training.mode == "head":
+            raise ValueError('mode = "head" reads fixed features, which NEFTune cannot reach. Remove `neftune`.')
+        if self.defences.goldfish and self.task != "generation":
+            raise ValueError(f"{self.task} has no loss on tokens to leave out. Remove `defences.goldfish`.")
+        return self
 
     @model_validator(mode="after")
     def _fits_the_task(self) -> Self:

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from silotune.schema.audit import Audit
 from silotune.schema.base import Epsilon, Name, Strict
 from silotune.schema.metrics import Metric, Spread
 from silotune.schema.settings import Strategy
@@ -24,6 +25,7 @@ class Compare(Strict):
     seeds: int = Field(1, ge=1, le=1000, description="Runs of each arm. The split of the data stays the same.")
     metric: Metric | None = Field(None, description="The headline: `macro_f1`, or `loss` for generation.")
     target: float | None = Field(None, description="Report the rounds and bytes to this mean score of the headline.")
+    audit: bool = Field(False, description="Audit the first run of each arm that is one model, as `[audit]` says.")
     set: dict[Name, list[str]] = Field({}, description="`{arm = [overrides]}`: tunes a built-in arm, or adds one.")
 
 
@@ -75,6 +77,7 @@ class Comparison(Strict):
     seeds: int
     arms: dict[str, Arm]
     scorers: dict[str, str]
+    audits: dict[str, Audit] = {}
     notes: list[str]
     versions: dict[str, str]
 

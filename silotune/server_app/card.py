@@ -17,7 +17,8 @@ pipeline_tag: {{ "text-generation" if job.task == "generation" else "text-classi
 tags: [lora, federated-learning, silotune{{ ", differential-privacy" if proved }}]
 ---
 
-# {{ "LoRA adapter" if job.training.mode == "lora" else "Classification head" }} for {{ job.model | code }}
+# {{ {"lora": "LoRA adapter", "head": "Classification head", "full": "Full fine-tuning"}[job.training.mode] }} \
+for {{ job.model | code }}
 
 Trained with Silotune for {{ job.task }}, over {{ summary.rounds }} rounds at {{ summary.sites | length }} \
 {{ "simulated " if summary.simulated }}site{{ "s" if summary.sites | length > 1 }}.
@@ -62,6 +63,10 @@ about the data behind the base model.
 
 ## Use
 
+{% if job.training.mode == "full" %}
+This is no PEFT adapter. Make a whole model of it with `silotune export --merged`, and load that with transformers.
+
+{% endif %}
 ```python
 from peft import AutoPeftModelFor{{ "CausalLM" if job.task == "generation" else "SequenceClassification" }}
 from transformers import AutoTokenizer
@@ -102,7 +107,7 @@ def model_card(job: Job, summary: Summary) -> str:
     plain = columns.is_plain_text
     environment = jinja2.Environment(trim_blocks=True, undefined=jinja2.StrictUndefined, keep_trailing_newline=True)
     environment.filters["code"] = _code
-    return environment.from_string(_TEMPLATE).render(
+    card = environment.from_string(_TEMPLATE).render(
         job=job,
         summary=summary,
         proved=job.privacy.accounted,
@@ -112,6 +117,7 @@ def model_card(job: Job, summary: Summary) -> str:
         chat=bool(architecture.tokenizer.chat_template) and not plain,
         pad=architecture.config.pad_token_id,
     )
+    return merged_card(card) if job.training.mode == "full" else card
 
 
 def _code(text: str) -> str:

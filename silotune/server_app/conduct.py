@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 
+import safetensors.numpy
 from flwr.serverapp import Grid
 
 from silotune.data.cells import fold
@@ -64,6 +65,9 @@ class Run:
                     break
                 checkpoint = self._rounds.play(self._checkpoint)
                 log(checkpoint.progress.history[-1])
+                if self._job.keep_rounds:
+                    file = self._folder.round_weights(len(checkpoint.progress.history))
+                    write_atomically(file, safetensors.numpy.save(checkpoint.weights))
                 checkpoint.save(self._folder.checkpoint)
                 self._checkpoint = checkpoint
                 self._save_summary("running")
@@ -100,7 +104,7 @@ class Run:
         partial = folder.adapter.with_name(".adapter.partial")
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
-        save_adapter(partial, _adapter_info(self._job), weights)
+        save_adapter(partial, _adapter_info(self._job, self._manifest.run), weights)
         (partial / "README.md").write_text(model_card(self._job, summary), encoding="utf-8")
         shutil.rmtree(folder.adapter, ignore_errors=True)
         partial.rename(folder.adapter)
@@ -128,12 +132,12 @@ def _strategy(setup: Setup, folder: RunFolder, run: str) -> SiteFedAvg:
     return kind(setup.spec, job.feedback, run=run, simulated=simulated)
 
 
-def _adapter_info(job: Job) -> AdapterInfo:
+def _adapter_info(job: Job, run: str) -> AdapterInfo:
     """Of the column keys, only those that say how to read an input."""
     inputs = job.first_columns.model_dump(include={"text", "text_pair", "prompt", "messages"}, exclude_unset=True)
     # A map on another column, the unit's above all, may hold identifiers.
     read = {fold(name) for key in inputs.keys() - {"messages"} for name in parse_template(inputs[key], key).columns}
     inputs["map"] = {column: values for column, values in job.first_columns.map.items() if fold(column) in read}
     return AdapterInfo(
-        recipe=Recipe(**{key: getattr(job, key) for key in Recipe.model_fields}), columns=Columns(**inputs)
+        recipe=Recipe(**{key: getattr(job, key) for key in Recipe.model_fields}), columns=Columns(**inputs), run=run
     )

@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 
 from silotune.eval.report import run_report
 from silotune.privacy.ledger import Ledger
+from silotune.schema.audit import Audit
 from silotune.schema.errors import InputError
 from silotune.schema.files import (
     full_path,
@@ -21,7 +22,7 @@ from silotune.schema.files import (
     write_atomically,
 )
 from silotune.schema.job import Job
-from silotune.schema.run import Audit, Evaluation, Manifest, Round, Summary
+from silotune.schema.run import Evaluation, Manifest, Round, Summary
 from silotune.schema.site import Site
 from silotune.server_app.jobs import job_toml
 from silotune.server_app.setup import Setup
@@ -29,7 +30,7 @@ from silotune.server_app.setup import Setup
 DEMO_DATA = "synthetic-data"
 LOCK = ".lock"
 
-_MAY_CHANGE = ("compute", "compare", "tensorboard", "scorer_paths")
+_MAY_CHANGE = ("compute", "compare", "audit", "keep_rounds", "tensorboard", "scorer_paths")
 
 
 @contextmanager
@@ -80,6 +81,9 @@ class RunFolder:
 
     def site_file(self, name: str) -> Path:
         return self.path / "sites" / name / "site.toml"
+
+    def round_weights(self, number: int) -> Path:
+        return self.checkpoint.with_name(f"round-{number}.safetensors")
 
     def history(self) -> list[Round]:
         return load_json_lines(self.metrics, Round)

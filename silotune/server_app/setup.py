@@ -7,6 +7,7 @@ from pathlib import Path
 
 import safetensors.numpy
 
+from silotune.data.canaries import in_tokens, make_canaries
 from silotune.eval.scorers import load_scorers
 from silotune.privacy.accounting import lifetime_filter
 from silotune.privacy.budget import account, propose_terms
@@ -65,10 +66,22 @@ def prepare(job: Job) -> Setup:
         raise InputError(f"{job.validation.file} is both a site's file and the public validation file. Use another.")
     architecture = Architecture.of(job)
     architecture.encoder(job.training)
+    if job.canaries:
+        _check_canaries(job, simulation, architecture)
     weights = initial_weights(architecture, job.seed)
     if job.start_from:
         weights |= _earlier_weights(job, find_adapter(Path(job.start_from)), architecture)
     return Setup(job, spec, simulation, accounts, Validator(job, job.validation) if job.validation else None, weights)
+
+
+def _check_canaries(job: Job, simulation: Simulation, architecture: Architecture) -> None:
+    if not simulation.sites:
+        raise InputError("A real site plants its own canaries, in its site file. Remove [canaries] from the job.")
+    encoder = architecture.encoder(job.training)
+    for site in simulation.sites.values():
+        for dataset in site.datasets.values():
+            assert dataset.canaries is not None
+            in_tokens(make_canaries(dataset.canaries), encoder)
 
 
 def _rehearse(spec: JobSpec, site: Site) -> Account | None:
@@ -89,6 +102,8 @@ def _earlier_weights(job: Job, folder: Path, architecture: Architecture) -> Weig
     # Equal shapes do not make equal meanings.
     if (folder / INFO).exists() and (labels := load_info(folder).recipe.labels) != job.labels:
         raise InputError(f"The adapter in {folder} has the labels {labels}. Give the job the same, in that order.")
+    if architecture.full:
+        return weights
     try:
         config = json.loads((folder / "adapter_config.json").read_bytes())
         scaling = config["lora_alpha"] / config["r"] ** (0.5 if config.get("use_rslora") else 1)

@@ -1,11 +1,14 @@
 """Simulated sites, each with a site file and a policy like a real one."""
 
 import logging
+import zlib
 from dataclasses import dataclass, field
 
+from silotune.data.canaries import planted_records
 from silotune.data.overlap import shared_records
 from silotune.data.record import Record
 from silotune.privacy.statement import at_several_sites
+from silotune.schema.audit import Canaries
 from silotune.schema.errors import InputError
 from silotune.schema.job import POOLED, Job
 from silotune.schema.run import SharedRecords
@@ -44,12 +47,12 @@ def simulate(job: Job) -> Simulation:
     _check(job, shares)
     simulation = Simulation(digests=digests, shared=[] if job.pooled else _shared(job, shares))
     simulation.held_out = {name: share.test for name, share in shares.items() if share.test}
-    held = {POOLED: list(shares.values())} if job.pooled else {name: [share] for name, share in shares.items()}
+    held = {POOLED: shares} if job.pooled else {name: {name: share} for name, share in shares.items()}
     for name, parts in held.items():
         simulation.sites[name] = _site(job, name, parts)
         simulation.rows[name] = {
             f"rows{_suffix(at)}.json": RowSelection(train=[r.row for r in part.train], test=[r.row for r in part.test])
-            for at, part in enumerate(parts)
+            for at, part in enumerate(parts.values())
         }
     return simulation
 
@@ -79,7 +82,14 @@ def _suffix(part: int) -> str:
     return f"-{part + 1}" if part else ""
 
 
-def _site(job: Job, name: str, parts: list[Share]) -> Site:
+def _canaries(job: Job, name: str) -> Canaries | None:
+    """Each site has its own, which it keeps when the sites are pooled."""
+    if job.canaries is None:
+        return None
+    return Canaries(**job.canaries.model_dump() | {"seed": zlib.crc32(f"{job.canaries.seed}:{name}".encode())})
+
+
+def _site(job: Job, name: str, parts: dict[str, Share]) -> Site:
     """The policy is the strictest that admits the job, except where the operator's holding the data makes
     strictness pointless: scores may leave, and the server is trusted not to craft its weights.
 
@@ -87,10 +97,11 @@ def _site(job: Job, name: str, parts: list[Share]) -> Site:
     """
     given = job.site(name)
     lifetime = given.lifetime_epsilon or job.budget(name) or 1.0
-    size = given.size or sum(len({record.unit for record in part.train}) for part in parts)
+    planted = len(planted_records(job.canaries)) if job.canaries else 0
+    size = given.size or sum(len({record.unit for record in part.train}) + planted for part in parts.values())
     names = [job.dataset, *(f"pooled-part{_suffix(at)}" for at in range(1, len(parts)))]
     datasets, populations = {}, {}
-    for at, part in enumerate(parts):
+    for at, (origin, part) in enumerate(parts.items()):
         population, unit = POPULATION + _suffix(at), "patient" if part.columns.unit else "row"
         populations[population] = Population(epsilon=lifetime, delta=job.privacy.delta, unit=unit)
         datasets[names[at]] = Dataset(
@@ -101,6 +112,7 @@ def _site(job: Job, name: str, parts: list[Share]) -> Site:
             size=size,
             rows=f"rows{_suffix(at)}.json",
             pooled_with=[] if at else names[1:],
+            canaries=_canaries(job, origin),
         )
     scoring = job.evaluation.also(job.feedback.metric if job.feedback else None)
     policy = Policy(
@@ -110,6 +122,7 @@ def _site(job: Job, name: str, parts: list[Share]) -> Site:
         evaluation=given.release,
         scorers=list(scoring.scorers().values()),
         arithmetic="batched",
+        full_fine_tuning=job.training.mode == "full",
         max_rank=job.lora.rank,
         max_steps=job.rounds * job.training.local_steps,
         max_length=max(job.training.max_length, scoring.max_new_tokens),

@@ -47,10 +47,13 @@ def run_comparison(load: Callable[[Sequence[str]], Job], folder: Path) -> Compar
     outcomes: dict[str, list[Outcome]] = {plan.name: [] for plan in plans}
     with held(folder), sharing_frozen_layers():
         mark.touch()
+        audits = {}
         for number in range(asked.seeds):
             for trials in arms:
                 if number == 0 or trials.arm.kind != "untrained":
                     outcomes[trials.arm.name].append(trials.outcome(number, asked.seeds))
+                if number == 0 and asked.audit and trials.arm.kind in ("federated", "pooled"):
+                    audits[trials.arm.name] = trials.audit()
         comparison = Comparison(
             model=job.model,
             task=job.task,
@@ -59,6 +62,7 @@ def run_comparison(load: Callable[[Sequence[str]], Job], folder: Path) -> Compar
             seeds=asked.seeds,
             arms=tabulate(plans, outcomes, metric, asked.target),
             scorers={key: model for trials in arms for key, model in trials.scorers.items()},
+            audits=audits,
             notes=notes + shared_lines(setup.simulation.shared),
             versions=versions(),
         )

@@ -12,6 +12,7 @@ import numpy as np
 from silotune.eval.measures import Measures, by_frequency
 from silotune.eval.scores import Samples, resample
 from silotune.runtime.embedded import run_embedded
+from silotune.schema.audit import Audit
 from silotune.schema.files import load_json, save_json, write_atomically
 from silotune.schema.job import Job
 from silotune.schema.metrics import METRICS, Metric, Scoring
@@ -22,6 +23,8 @@ from silotune.server_app.folder import RunFolder
 from silotune.server_app.jobs import job_toml
 from silotune.server_app.setup import prepare
 from silotune.studies.arms import ArmPlan, alone_at
+from silotune.studies.audits.conduct import run_audit, save_in_run
+from silotune.studies.audits.subject import of_simulation
 from silotune.studies.evaluation import Examiner, held_out
 from silotune.training.adapter import load_weights
 from silotune.training.architecture import Architecture
@@ -73,8 +76,18 @@ class Trials:
         }
         return Outcome(samples, [(load_json(run.summary, Summary), run.history()) for run in runs.values()])
 
+    def audit(self) -> Audit:
+        """Of the first run, which must be finished, and be one model."""
+        run, job = RunFolder(self._folder / "seed-1" / "run"), self._job
+        if run.audit.exists() and (earlier := load_json(run.audit, Audit)).settings == job.audit:
+            return earlier
+        watcher().comparing(f"{self.arm.name}: audit")
+        found = run_audit(of_simulation(run, job), job.audit)
+        save_in_run(found, run)
+        return found
+
     def _digest(self, job: Job) -> str:
-        settings = job.model_dump(mode="json", exclude={"compute", "tensorboard"})
+        settings = job.model_dump(mode="json", exclude={"compute", "tensorboard", "audit", "keep_rounds"})
         parts = [settings, self._scored.evaluation.model_dump(), self._digests]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 

@@ -1,5 +1,6 @@
 """Adapter folders, in the format that stock PEFT reads."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,8 @@ from silotune.training.architecture import Architecture, Weights
 from silotune.training.weights import mismatch, shapes_of
 
 TENSORS, INFO = "adapter_model.safetensors", "silotune.json"
+CHANGES = "weight_changes.safetensors"
+"""In place of `TENSORS` after full fine-tuning, which PEFT cannot hold."""
 _PREFIX = "base_model.model."
 
 
@@ -25,8 +28,10 @@ def save_adapter(folder: Path, info: AdapterInfo, weights: Weights) -> None:
     architecture = Architecture.of(info.recipe)
     tensors = {name: torch.from_numpy(np.ascontiguousarray(value)) for name, value in weights.items()}
     tensors |= _untrained(architecture)
-    save_file({_PREFIX + name: value for name, value in tensors.items()}, folder / TENSORS, {"format": "pt"})
-    _peft_config(architecture).save_pretrained(str(folder))
+    file = folder / (CHANGES if architecture.full else TENSORS)
+    save_file({_PREFIX + name: value for name, value in tensors.items()}, file, {"format": "pt"})
+    if not architecture.full:
+        _peft_config(architecture).save_pretrained(str(folder))
     save_tokenizer(folder, architecture, info.recipe.training)
     save_json(folder / INFO, info)
 
@@ -46,7 +51,7 @@ def save_tokenizer(folder: Path, architecture: Architecture, training: Training)
 def find_adapter(path: Path) -> Path:
     """The adapter folder, given itself or its run folder."""
     for folder in (path, path / "adapter"):
-        if (folder / TENSORS).is_file():
+        if (folder / TENSORS).is_file() or (folder / CHANGES).is_file():
             return folder
     if (path / "run.json").is_file():
         raise InputError(f"The run in {path} has no adapter yet. Finish it with --resume.")
@@ -64,13 +69,16 @@ def load_weights(folder: Path, architecture: Architecture, *, headless: bool = F
 
     With `headless`, the adapter may also be one that has only LoRA's own tensors, which are all that is returned.
     """
+    file, other = (folder / name for name in ((CHANGES, TENSORS) if architecture.full else (TENSORS, CHANGES)))
+    if other.exists():
+        raise InputError(f"{folder} holds {other.name}, which is for another `training.mode`. Use the run's own files.")
     try:
-        stored = {name.removeprefix(_PREFIX): value.float() for name, value in load_file(folder / TENSORS).items()}
+        stored = {name.removeprefix(_PREFIX): value.float() for name, value in load_file(file).items()}
     except (OSError, SafetensorError) as error:
-        raise InputError(f"Cannot read {folder / TENSORS}: {error}. Copy the adapter again.") from None
+        raise InputError(f"Cannot read {file}: {error}. Copy the adapter again.") from None
     untrained = _untrained(architecture)
     shapes = shapes_of(architecture) | {name: tuple(value.shape) for name, value in untrained.items()}
-    if headless and all(".lora_" in name for name in stored):
+    if headless and not architecture.full and all(".lora_" in name for name in stored):
         untrained, shapes = {}, {name: shape for name, shape in shapes.items() if ".lora_" in name}
     fault = mismatch({name: value.numpy() for name, value in stored.items()}, shapes)
     changed = (name for name, value in untrained.items() if not torch.equal(stored[name], value))
@@ -82,6 +90,24 @@ def load_weights(folder: Path, architecture: Architecture, *, headless: bool = F
             "The model, task, labels, pooling and [lora] settings must be those that it was trained with."
         )
     return {name: value.numpy() for name, value in stored.items() if name not in untrained}
+
+
+def check_peft_config(folder: Path, architecture: Architecture) -> None:
+    """That PEFT would apply these tensors just as Silotune does."""
+    if architecture.full:
+        return
+    file = folder / "adapter_config.json"
+    try:
+        stored = dict(json.loads(file.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        raise InputError(f"{folder} has no readable {file.name}. Copy the whole adapter folder.") from None
+    ours = json.loads(json.dumps(_peft_config(architecture).to_dict(), default=sorted))
+    for key in ours.keys() - {"base_model_name_or_path", "peft_version", "auto_mapping"}:
+        given, wanted = stored.get(key) or None, ours[key] or None
+        if key == "target_modules" and isinstance(given, list):
+            given, wanted = sorted(map(str, given)), sorted(ours[key])
+        if given != wanted and (key in stored or key in ("r", "lora_alpha", "target_modules")):
+            raise InputError(f"`{key}` in {file} is not what the job trained with. Ask for the run's own adapter.")
 
 
 def _untrained(architecture: Architecture) -> dict[str, torch.Tensor]:

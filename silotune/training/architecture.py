@@ -16,11 +16,13 @@ from silotune.schema.errors import InputError, nearest
 from silotune.schema.settings import Scales, Training
 from silotune.schema.spec import Recipe
 from silotune.training import hub
-from silotune.training.fixed import APPENDS_POOLING, fixed_modules, fixed_weights
+from silotune.training.fixed import APPENDS_POOLING, fixed_modules, fixed_weights, pooling_layer
 from silotune.training.stacks.bert import ENCODERS
 
 Weights = dict[str, np.ndarray]
-"""The trainable tensors in fp32, under PEFT's names less its `base_model.model.` prefix."""
+"""The trainable tensors in fp32, under PEFT's names less its `base_model.model.` prefix. Under full fine-tuning they
+are changes to the model's own weights, under those weights' names."""
+Kind = Literal["a", "b", "head", "change"]
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class Slot:
 
     name: str
     module: str
-    kind: Literal["a", "b", "head"]
+    kind: Kind
     layer: int
     shape: tuple[int, ...]
     span: slice
@@ -46,6 +48,7 @@ class Architecture:
     top_layers: int | None
     head_only: bool
     may_pool_mean: bool
+    full: bool = False
 
     @staticmethod
     def of(recipe: Recipe, source: str | None = None) -> "Architecture":
@@ -53,7 +56,9 @@ class Architecture:
         lora, training = recipe.lora, recipe.training
         targets = tuple(lora.target_modules) if lora.target_modules else None
         shape = (lora.rank, lora.scaling, targets, lora.layers, training.mode == "head", training.pooling == "auto")
-        return _shared(Architecture(source or recipe.model, recipe.task, len(recipe.labels), *shape))
+        return _shared(
+            Architecture(source or recipe.model, recipe.task, len(recipe.labels), *shape, training.mode == "full")
+        )
 
     @cached_property
     def config(self) -> Any:
@@ -107,12 +112,12 @@ class Architecture:
         for name, module in self.skeleton.named_modules():
             if isinstance(module, torch.nn.Linear | Conv1D) and (depth := re.search(r"\.(\d+)\.", name)):
                 found[name] = int(depth[1])
-        pooling_layer = max(found.values()) if self.mean_pooling else None
-        return {name: depth for name, depth in found.items() if depth != pooling_layer}
+        pooling = max(found.values()) if self.mean_pooling else None
+        return {name: depth for name, depth in found.items() if depth != pooling}
 
     @cached_property
     def adapted(self) -> dict[str, int]:
-        if self.head_only:
+        if self.head_only or self.full:
             return {}
         if not self.linears:
             raise InputError(f"The {self.config.model_type} model has no linear layers to adapt. Use another model.")
@@ -140,7 +145,7 @@ class Architecture:
         """The adapters in the model's order, then the head."""
         slots: list[Slot] = []
 
-        def add(module: str, name: str, kind: Literal["a", "b", "head"], layer: int, shape: tuple[int, ...]) -> None:
+        def add(module: str, name: str, kind: Kind, layer: int, shape: tuple[int, ...]) -> None:
             start = slots[-1].span.stop if slots else 0
             slots.append(Slot(f"{module}.{name}", module, kind, layer, shape, slice(start, start + math.prod(shape))))
 
@@ -148,6 +153,13 @@ class Architecture:
             outputs, inputs = self.features(name)
             add(name, "lora_A.weight", "a", layer, (self.rank, inputs))
             add(name, "lora_B.weight", "b", layer, (outputs, self.rank))
+        if self.full:
+            pooling = [pooling_layer(self.config)] if self.mean_pooling else []
+            apart = tuple(f"{module}." for module in (self.head, *self.fixed_modules, *pooling))
+            for name, parameter in self.skeleton.named_parameters():
+                if not name.startswith(apart):
+                    module, _, own = name.rpartition(".")
+                    add(module, own, "change", 0, tuple(parameter.shape))
         if self.head:
             for name, parameter in self.skeleton.get_submodule(self.head).named_parameters():
                 add(self.head, name, "head", self.depth, tuple(parameter.shape))
@@ -165,6 +177,8 @@ class Architecture:
     def scale(self, slot: Slot, scales: Scales) -> float:
         if slot.kind == "head":
             return scales.head
+        if slot.kind == "change":
+            return 1.0
         return scales.depth[slot.layer * len(scales.depth) // self.depth] * getattr(scales, slot.kind)
 
     def encoder(self, training: Training) -> Encoder:

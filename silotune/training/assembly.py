@@ -38,12 +38,14 @@ def load_frozen(architecture: Architecture, dtype: torch.dtype, **options: Any) 
 def assemble(
     architecture: Architecture, compute: Compute, device: torch.device, dtype: torch.dtype, board: Switchboard
 ) -> Any:
+    if architecture.full and compute.quantize != "none":
+        raise InputError('Quantised weights cannot be trained. Remove `compute.quantize`, or use mode = "lora".')
     options = _four_bit(architecture, device, dtype) if compute.quantize == "4bit" else {}
     model = load_frozen(architecture, dtype, **options)
     if architecture.head:
         # The head is applied outside the model, so the model's "logits" become the head's input.
         model.set_submodule(architecture.head, torch.nn.Identity())
-    adapters = [slot for slot in architecture.slots if slot.kind != "head"]
+    adapters = [slot for slot in architecture.slots if slot.kind in ("a", "b")]
     for a, b in zip(adapters[::2], adapters[1::2], strict=True):
         model.set_submodule(a.module, LoraLinear(model.get_submodule(a.module), a, b, architecture.scaling, board))
     return model if options else model.to(device)

@@ -18,6 +18,7 @@ from silotune.training import hardware
 from silotune.training.architecture import Architecture
 from silotune.training.assembly import assemble, checkpoint_layers
 from silotune.training.cache import FrozenCache
+from silotune.training.full import OwnWeights
 from silotune.training.lora import Switchboard
 from silotune.training.packing import MicroBatch, pads, spans
 from silotune.training.stacks import Stack, stack_for
@@ -32,11 +33,13 @@ class Backbone:
     def __init__(self, architecture: Architecture, compute: Compute) -> None:
         self.architecture = architecture
         self.device = hardware.choose_device(compute)
-        self.dtype = hardware.choose_dtype(compute, self.device)
+        # In bf16, a small change to a weight would be rounded away.
+        self.dtype = torch.float32 if architecture.full else hardware.choose_dtype(compute, self.device)
         width = getattr(architecture.config.get_text_config(), "hidden_size", 1) * architecture.depth
         self.max_tokens = hardware.choose_tokens(compute, self.device, width)
         self.board = Switchboard(self.device)
         self.model = assemble(architecture, compute, self.device, self.dtype, self.board)
+        self.own = OwnWeights(self.model, architecture) if architecture.full else None
         self._checkpointing = compute.checkpointing
         self.stack: Stack | None = stack_for(self.model, architecture.mean_pooling)
         if self.stack and not self._agrees_with_stock():
@@ -53,8 +56,12 @@ class Backbone:
         cast = flat.to(self.device, self.dtype)
         self.board.tensors = {slot.name: view(cast, slot) for slot in self.architecture.slots}
         try:
+            if self.own:
+                self.own.change(cast)
             yield
         finally:
+            if self.own:
+                self.own.change(None)
             self.board.tensors, self.board.gradients = {}, None
 
     def spans(self, examples: Sequence[Example], max_rows: int = 4096) -> Iterator[slice]:
@@ -82,7 +89,7 @@ class Backbone:
         if stack is None:
             return self.stock(batch.examples[0]).logits
         if cache is None or self._lowest == 0:
-            with torch.no_grad():
+            with torch.set_grad_enabled(self.own is not None and torch.is_grad_enabled()):
                 hidden = self._layers(stack, range(self._lowest), stack.embed(batch), batch)
         else:
             rows = zip(self._frozen_rows(batch, cache), batch.widths, strict=True)
@@ -117,7 +124,7 @@ class Backbone:
 
     @cached_property
     def _lowest(self) -> int:
-        return min(self.architecture.adapted.values())
+        return min(self.architecture.adapted.values(), default=0)
 
     def _layers(self, stack: Stack, indices: range, hidden: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
         for index in indices:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
+from torch.nn.functional import cross_entropy
 from transformers import GenerationConfig
 
 from silotune.data.record import Example, Record
@@ -33,6 +34,23 @@ def token_losses(learner: Learner, weights: Weights, examples: Sequence[Example]
         return objective.token_losses(batch, learner.cache).cpu().split([len(e.targets) for e in batch.examples])
 
     return [row.numpy() for row in _by_row(learner, weights, examples, losses)]
+
+
+def token_guesses(
+    learner: Learner, weights: Weights, examples: Sequence[Example]
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """For each target token, its loss and whether it is the likeliest."""
+    objective = learner.objective
+    assert isinstance(objective, LanguageModel)
+
+    def guesses(flat: torch.Tensor, batch: MicroBatch) -> Sequence[torch.Tensor]:
+        parts = [
+            torch.column_stack([cross_entropy(logits, targets, reduction="none"), logits.argmax(1) == targets])
+            for logits, targets in objective.predictions(batch, None)
+        ]
+        return torch.cat(parts).cpu().split([len(example.targets) for example in batch.examples])
+
+    return [(row[:, 0].numpy(), row[:, 1].bool().numpy()) for row in _by_row(learner, weights, examples, guesses)]
 
 
 def prompts_for(learner: Learner, encoder: Encoder, records: Sequence[Record], max_new_tokens: int) -> list[Example]:

@@ -1,5 +1,7 @@
 """The loss on generated text. Logits exist only for the answer's tokens, and only a few at a time."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
@@ -30,6 +32,11 @@ class LanguageModel:
 
     def token_losses(self, batch: MicroBatch, cache: FrozenCache | None) -> torch.Tensor:
         """The loss of every target token, row after row."""
+        parts = self.predictions(batch, cache)
+        return torch.cat([cross_entropy(logits, targets, reduction="none") for logits, targets in parts])
+
+    def predictions(self, batch: MicroBatch, cache: FrozenCache | None) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """The logits for the target tokens, and those tokens, a few at a time."""
         before, targets = _targets(batch)
         backbone = self._backbone
         if backbone.stack is None:
@@ -37,11 +44,12 @@ class LanguageModel:
                 logits = backbone.stock(batch.examples[0], logits_to_keep=before).logits[0]
             else:
                 logits = backbone.stock(batch.examples[0]).logits[0, before]
-            return cross_entropy(logits.float(), targets, reduction="none")
+            yield logits.float(), targets
+            return
         hidden = backbone.forward(batch, cache)[before]
         head = backbone.model.get_output_embeddings()
-        chunks = self._chunks(len(hidden))
-        return torch.cat([cross_entropy(head(hidden[c]).float(), targets[c], reduction="none") for c in chunks])
+        for chunk in self._chunks(len(hidden)):
+            yield head(hidden[chunk]).float(), targets[chunk]
 
     def backward(
         self, flat: torch.Tensor, batch: MicroBatch, shares: list[float], into: RowGradients, cache: FrozenCache | None
@@ -49,7 +57,7 @@ class LanguageModel:
         """Write the gradient of each row's loss, times its share, into that row of `into`."""
         counts = [len(example.targets) for example in batch.examples]
         weights = batch.tensor(np.repeat(np.divide(shares, counts), counts), torch.float32)
-        if self._backbone.stack is None:
+        if self._backbone.stack is None or self._backbone.own:
             self.token_losses(batch, cache).backward(weights)
             return
         before, targets = _targets(batch)

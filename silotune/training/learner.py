@@ -1,10 +1,12 @@
 """A backbone with a task: per-unit gradients for any batch, in memory that does not grow with the batch."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
 import torch
 
+from silotune.data.goldfish import with_fewer_targets
 from silotune.data.record import Example
 from silotune.schema.spec import Recipe
 from silotune.training.backbone import Backbone
@@ -13,6 +15,10 @@ from silotune.training.classifier import Classifier
 from silotune.training.hardware import to_device
 from silotune.training.language import LanguageModel
 from silotune.training.lora import RowGradients
+from silotune.training.neftune import noisy_embeddings
+from silotune.training.packing import MicroBatch
+
+log = logging.getLogger(__name__)
 
 Unit = Sequence[Example]
 
@@ -45,9 +51,10 @@ class Learner:
         """Yield [units, weights] matrices in which every unit appears exactly once, with the units' class weights.
 
         A unit's gradient is that of its rows' mean loss, divided by each tensor's noise scale. A matrix is valid
-        until the next one is asked for.
+        until the next one is asked for. Full fine-tuning, which no plan may clip, yields one row for all the units.
         """
         backbone, size = self.backbone, self.architecture.size
+        units = self._taught(units)
         # Rows of equal length share their matrix products. A unit's rows stay together, so that at most one unit is
         # unfinished at the end of a micro-batch.
         units = sorted(units, key=lambda unit: max(len(example.ids) for example in unit), reverse=True)
@@ -56,19 +63,23 @@ class Learner:
         ends = list(accumulate(len(unit) for unit in units))
         totals = [sum(map(self.objective.weight, unit)) for unit in units]
         shares = [self.objective.weight(example) / totals[owner] for example, owner in zip(rows, owners, strict=True)]
-        means = torch.tensor([total / len(unit) for total, unit in zip(totals, units, strict=True)])
-        means = to_device(means, backbone.device)
+        class_weights = [total / len(unit) for total, unit in zip(totals, units, strict=True)]
+        factors = {name: 1 / scale if scale else 0.0 for name, scale in self.scales.items()}
+        if backbone.own:
+            weighted = [share * class_weights[owner] for share, owner in zip(shares, owners, strict=True)]
+            yield self._whole_gradient(flat, rows, weighted, factors), flat.new_ones(1)
+            return
 
+        means = to_device(torch.tensor(class_weights), backbone.device)
         most_rows = 1 if self.isolated else max(1, _GRADIENT_BYTES[backbone.device.type] // (4 * size))
         spans = list(backbone.spans(rows, most_rows))
         buffer = flat.new_empty(max((span.stop - span.start for span in spans), default=0), size)
-        factors = {name: 1 / scale if scale else 0.0 for name, scale in self.scales.items()}
         unfinished = None
         with backbone.adapted(flat):
             for span in spans:
                 batch = backbone.batch(rows[span])
                 backbone.board.gradients = into = RowGradients(buffer[: len(batch)], batch.runs, factors)
-                self.objective.backward(flat, batch, shares[span], into, self.cache)
+                self._backward(flat, batch, shares[span], into)
                 gradients = into.finish(self.architecture.slots)
 
                 first, last = owners[span.start], owners[span.stop - 1]
@@ -80,6 +91,40 @@ class Learner:
                 unfinished = gradients[-1].clone() if ends[last] > span.stop else None
                 if done := len(gradients) - (unfinished is not None):
                     yield gradients[:done], means[first : first + done]
+
+    def use_less_memory(self) -> bool:
+        """False if there is no less to use."""
+        backbone = self.backbone
+        if backbone.max_tokens == 1:
+            return False
+        backbone.max_tokens //= 2
+        log.warning("Out of memory; trying again with %d tokens in a micro-batch.", backbone.max_tokens)
+        return True
+
+    def _taught(self, units: Sequence[Unit]) -> Sequence[Unit]:
+        """A row of which Goldfish leaves nothing counts as zero."""
+        defences = self.recipe.defences
+        if not defences.goldfish:
+            return units
+        thinned = (
+            [with_fewer_targets(e, defences.goldfish, defences.goldfish_context) for e in unit] for unit in units
+        )
+        return [rows for unit in thinned if (rows := [example for example in unit if example.targets])]
+
+    def _backward(self, flat: torch.Tensor, batch: MicroBatch, shares: list[float], into: RowGradients) -> None:
+        alpha = self.recipe.defences.neftune
+        with noisy_embeddings(self.backbone.model, batch, alpha):
+            self.objective.backward(flat, batch, shares, into, None if alpha else self.cache)
+
+    def _whole_gradient(
+        self, flat: torch.Tensor, rows: list[Example], shares: list[float], factors: dict[str, float]
+    ) -> torch.Tensor:
+        backbone, into = self.backbone, RowGradients(flat.new_zeros(1, len(flat)), (), factors)
+        assert backbone.own is not None
+        with backbone.adapted(flat), backbone.own.adding_gradients_to(into.matrix[0]):
+            for span in backbone.spans(rows):
+                self._backward(flat, backbone.batch(rows[span]), shares[span], into)
+        return into.matrix
 
 
 def group_units(examples: Sequence[Example]) -> list[list[Example]]:

@@ -23,6 +23,8 @@ def save_merged(folder: Path, recipe: Recipe, weights: Weights) -> None:
     for slot in architecture.slots:
         if slot.kind == "head":
             model.get_parameter(slot.name).copy_(torch.from_numpy(weights[slot.name]))
+        elif slot.kind == "change":
+            model.get_parameter(slot.name).add_(torch.from_numpy(weights[slot.name]))
     if recipe.labels:
         model.config.id2label = dict(enumerate(recipe.labels))
         model.config.label2id = {label: index for index, label in enumerate(recipe.labels)}

@@ -1,11 +1,13 @@
 """One round of local training."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
 
 import torch
 
 from silotune.privacy.plan import Plan
+from silotune.privacy.stream import SecureStream
 from silotune.training.architecture import Weights
 from silotune.training.learner import Learner, Unit
 from silotune.training.optimizer import Optimizer, rate_factor
@@ -13,6 +15,18 @@ from silotune.training.plain import PlainPlan
 from silotune.training.weights import flatten, unflatten, view
 
 log = logging.getLogger(__name__)
+
+
+class GradientSource(Protocol):
+    """A `Learner`, or an audit's canaries."""
+
+    isolated: bool
+
+    def unit_gradients(
+        self, flat: torch.Tensor, units: Sequence[Unit]
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]: ...
+
+    def use_less_memory(self) -> bool: ...
 
 
 def train(
@@ -29,7 +43,7 @@ def train(
     The data reaches the result only through `plan.release`.
     """
     recipe, architecture = learner.recipe, learner.architecture
-    training = recipe.training
+    training, defences = recipe.training, recipe.defences
     start = learner.objective.enter(flatten(architecture, weights).to(learner.backbone.device))
     scales = scale_vector(learner, labels)
     rates = torch.full_like(start, training.learning_rate)
@@ -40,48 +54,60 @@ def train(
 
     flat = start.clone()
     for step in range(plan.steps):
-        plan.prepare(flat)
-        gradient = plan.release(batch_total(learner, flat, plan.sample(units), plan)).mul_(scales)
+        gradient = released_gradient(learner, flat, units, plan).mul_(scales)
+        if defences.gradient_clip:
+            gradient.mul_((defences.gradient_clip / gradient.norm()).clamp(max=1.0))
         if training.proximal_mu:
             gradient.add_(flat - start, alpha=training.proximal_mu)
         overall_step = (round_ - 1) * training.local_steps + step
         optimizer.step(flat, gradient, rate_factor(training, overall_step, recipe.rounds * training.local_steps))
         on_step()
-    return unflatten(architecture, learner.objective.leave(flat - start))
+    change = learner.objective.leave(flat - start)
+    if defences.weight_noise:
+        change.add_(
+            SecureStream().normal(len(change), change.device).float() * (scales > 0), alpha=defences.weight_noise
+        )
+    return unflatten(architecture, change)
 
 
-def batch_total(learner: Learner, flat: torch.Tensor, sample: Sequence[Unit], plan: Plan | PlainPlan) -> torch.Tensor:
+def released_gradient(
+    source: GradientSource, flat: torch.Tensor, units: Sequence[Unit], plan: Plan | PlainPlan
+) -> torch.Tensor:
+    """One step of the plan: sample, clip, sum and add noise."""
+    plan.prepare(flat)
+    return plan.release(batch_total(source, flat, plan.sample(units), plan))
+
+
+def batch_total(
+    learner: GradientSource, flat: torch.Tensor, sample: Sequence[Unit], plan: Plan | PlainPlan
+) -> torch.Tensor:
     """The plan's sum over a sample, in float64 so that one unit's presence does not change how the rest is rounded."""
     if learner.isolated:
         return _isolated_total(learner, flat, sample, plan)
-    backbone = learner.backbone
     while True:
         try:
             return _total(learner, flat, sample, plan)
         except torch.OutOfMemoryError:
-            if backbone.max_tokens == 1:
+            if not learner.use_less_memory():
                 raise
         # The same sample is redone. Drawing again would favour short rows, which the accounting does not cover.
-        backbone.max_tokens //= 2
-        log.warning("Out of memory; trying again with %d tokens in a micro-batch.", backbone.max_tokens)
         torch.cuda.empty_cache()
 
 
 def _isolated_total(
-    learner: Learner, flat: torch.Tensor, sample: Sequence[Unit], plan: Plan | PlainPlan
+    learner: GradientSource, flat: torch.Tensor, sample: Sequence[Unit], plan: Plan | PlainPlan
 ) -> torch.Tensor:
     """Here not even an error ties one unit to the rest: a failed reply would say that the unit was sampled."""
     total = torch.zeros_like(flat, dtype=torch.float64)
     for unit in sample:
         try:
-            ((gradient, class_weight),) = learner.unit_gradients(flat, [unit])
-            total += plan.reduce(gradient, class_weight)
+            total += _total(learner, flat, [unit], plan)
         except Exception:
             log.exception("A unit's gradient could not be computed, and counts as zero.")
     return total
 
 
-def _total(learner: Learner, flat: torch.Tensor, sample: Sequence[Unit], plan: Plan | PlainPlan) -> torch.Tensor:
+def _total(learner: GradientSource, flat: torch.Tensor, sample: Sequence[Unit], plan: Plan | PlainPlan) -> torch.Tensor:
     total = torch.zeros_like(flat, dtype=torch.float64)
     for gradients, class_weights in learner.unit_gradients(flat, sample):
         total += plan.reduce(gradients, class_weights)

@@ -1,7 +1,6 @@
 """The report, in a real browser."""
 
 import base64
-import json
 import re
 import shutil
 
@@ -105,10 +104,15 @@ def test_nothing_in_a_comparison_holds_record_text(study):
     assert not [path for path in files if b"ZEBRA" in path.read_bytes()]
 
 
-def test_an_audits_numbers_are_shown_and_its_text_is_not(study, visit, tmp_path):
-    run = shutil.copytree(study.folder / "arms/job/seed-1/run", tmp_path / "run")
-    (run / "audit.json").write_text(json.dumps({"membership": {"loss": {"auc": 0.512, "example": "ZEBRA"}}}))
-    silotune.evaluate(run)
-    text = visit(run / "report.html").inner_text("body")
-    assert "membership.loss.auc\t0.512" in text
-    assert "ZEBRA" not in text
+def test_an_audit_is_shown_with_its_curves_and_its_verdict(model_of, visit, tmp_path):
+    job = jobs.write_job(tmp_path, model_of("bert"), ["北院"], 120, rounds=1, training={"mode": "head"})
+    jobs.write_notes(tmp_path / "北院-test.csv", 120)
+    run = silotune.run(job, out=tmp_path / "run").folder
+    audit = silotune.audit(run, overrides=["audit.max_auc=0.95", "audit.shadows=2"]).audit
+    page = visit(run / "report.html")
+    text = page.inner_text("body")
+    assert f"shadow\t120\t{audit.membership['shadow'].auc:.3f}" in text
+    assert "The gate: passed" in text
+    assert f"北院\t4\t{audit.epsilon[0].lower:.2f}" in text
+    chart = page.get_attribute("img[alt='Chart: Membership attacks']", "src")
+    assert all(f">{tick}<" in base64.b64decode(chart.partition(",")[2]).decode() for tick in ("0.01", "0.1", "1"))

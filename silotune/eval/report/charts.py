@@ -81,6 +81,23 @@ def ranges(title: str, estimates: Mapping[str, Estimate], note: str = "") -> Cha
     return chart
 
 
+def roc(title: str, curves: Mapping[str, Sequence[tuple[float, float]]]) -> Chart:
+    """On log axes, since an attack that is sure of a few people matters more than one that is right on average."""
+    chart = Chart(title, "The dashed line is guessing.")
+    least = min(x for points in curves.values() for x, _ in points if x > 0) / 2
+    with _axes(chart, 3.4) as axes:
+        axes.loglog([least, 1], [least, 1], color="#777777", linestyle="--", linewidth=1)
+        for at, (name, points) in enumerate(curves.items()):
+            style = {"color": _COLOURS[at], "marker": _MARKERS[at], "markersize": 3, "markevery": 0.1}
+            axes.plot([x for x, _ in points], [max(y, least) for _, y in points], label=name, **style)
+        axes.set(xlim=(least, 1), ylim=(least, 1), xlabel="false-positive rate", ylabel="true-positive rate")
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter("{x:g}")
+            axis.set_minor_formatter("")
+        axes.legend(frameon=False)
+    return chart
+
+
 @contextmanager
 def _axes(chart: Chart, height: float) -> Iterator[Any]:
     import matplotlib

@@ -1,17 +1,18 @@
 """What the report of a run, and of a comparison, holds."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
-from pydantic import JsonValue
 from rich.filesize import decimal
 
 from silotune.eval.report import charts
+from silotune.eval.report.audits import audit_section
 from silotune.eval.report.guarantee import guarantee_section
 from silotune.eval.report.page import Section, page
 from silotune.eval.tables import Table, comparison_tables, fairness_tables, number, score_table, title
+from silotune.schema.audit import Audit
 from silotune.schema.metrics import METRICS, Scores
-from silotune.schema.run import Audit, Evaluation, Round, Summary
+from silotune.schema.run import Evaluation, Round, Summary
 from silotune.schema.study import MEAN, Comparison
 
 _VALIDATION = "(validation)"
@@ -27,7 +28,7 @@ def run_report(
         _scores(summary),
         _evaluation(evaluation),
         _traffic(summary),
-        _audit(audit),
+        audit_section({"": audit} if audit else {}),
         _versions(summary.versions),
     ]
     return page("Silotune run", f"{summary.model}, {summary.task}; {summary.rounds} rounds at {sites}", sections)
@@ -61,6 +62,7 @@ def comparison_report(comparison: Comparison, summary: Summary | None, history: 
             pictures,
             [*comparison_tables(comparison), Table("The arms", ["Arm", "What it is", "Guarantee of one run"], rows)],
         ),
+        audit_section(comparison.audits),
         _versions(comparison.versions),
     ]
     runs = f"{len(arms)} arms, {comparison.seeds} run{'s' * (comparison.seeds > 1)} of each"
@@ -157,19 +159,6 @@ def _traffic(summary: Summary) -> Section:
     return Section(
         "Traffic and time", [("Time", f"{summary.seconds:,.0f} s in {summary.rounds} rounds")], tables=[table]
     )
-
-
-def _audit(audit: Audit | None) -> Section:
-    def figures(value: JsonValue, path: str) -> Iterator[list[str]]:
-        """Numbers only, since an audit's text could be a record's."""
-        if isinstance(value, dict):
-            for key, inner in value.items():
-                yield from figures(inner, f"{path}.{key}" if path else key)
-        elif isinstance(value, int | float) and path != "format":
-            yield [path, str(value).lower() if isinstance(value, int) else f"{value:.4g}"]
-
-    rows = list(figures(dict(audit.root), "")) if audit else []
-    return Section("Audit", tables=[Table("", ["Figure", "Value"], rows)] if rows else [])
 
 
 def _versions(versions: Mapping[str, str]) -> Section:
