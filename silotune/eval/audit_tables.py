@@ -21,10 +21,8 @@ def audit_tables(audits: Mapping[str, Audit]) -> list[Table]:
             rounds += [
                 [arm, str(s.round), *row[1:]] for s in found.rounds for row in _leaks("", s, s.canaries or s.records)
             ]
-        control = {"blind control": audit.blind} if audit.blind else {}
-        attacks += [
-            [arm, name, f"{audit.members:,}", *_attack(x)] for name, x in {**audit.membership, **control}.items()
-        ]
+        pooled = [*audit.membership.items(), ("blind control", audit.blind)]
+        attacks += [[arm, name, f"{audit.members:,}", *_attack(each)] for name, each in pooled if each]
         for site, each in audit.membership_by_site.items() if len(audit.sites) > 1 else ():
             name = max(each.attacks, key=lambda name: each.attacks[name].auc)
             attacks.append([arm, f"best at {site}: {name}", f"{each.members:,}", *_attack(each.attacks[name])])

@@ -85,7 +85,8 @@ def attack(subject: Subject, pool: Pool, settings: Auditing) -> dict[str | None,
 
 def _shadows(subject: Subject, pool: Pool, settings: Auditing) -> tuple[np.ndarray, np.ndarray]:
     """Each is trained on half of the pool, and the next on the other half. None knows who the members are."""
-    generator, halves, confidences = np.random.default_rng([settings.seed, 1]), [], []
+    generator, confidences = np.random.default_rng([settings.seed, 1]), []
+    halves: list[np.ndarray] = []
     for number in range(settings.shadows):
         watcher().comparing(f"shadow model {number + 1} of {settings.shadows}")
         half = ~halves[-1] if number % 2 else generator.random(len(pool.units)) < 0.5

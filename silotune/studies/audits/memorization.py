@@ -62,12 +62,12 @@ class Prober:
         subject, asked = self._subject, sorted(set(self._settings.prefixes))
         most = max((len(passage.before) for passage in self._canaries + self._records), default=0)
         prefixes = asked[: sum(prefix < most for prefix in asked) + 1]
-        trained = [
+        canaries, records = (
             [replace(p, group="base model") for p in passages if p.group != "held out"]
             for passages in (self._canaries, self._records)
-        ]
-        base = self._stage(0, initial_weights(subject.architecture, 0), *trained, prefixes=prefixes)
-        final = self._stage(subject.round, subject.weights, self._canaries, self._records, prefixes=prefixes)
+        )
+        base = self._stage(0, initial_weights(subject.architecture, 0), canaries, records, prefixes)
+        final = self._stage(subject.round, subject.weights, self._canaries, self._records, prefixes)
         longest = prefixes[-1:]
         rounds = [
             self._stage(number, safetensors.numpy.load_file(path), self._canaries, self._records, longest, False)

@@ -94,7 +94,8 @@ class Subject:
     def on_files(self, members: str, others: str) -> "Subject":
         """With these in place of all the sites' files. They are read with the first site's columns."""
         first = self.holders[0]
-        files = {"train": members, "test": others, "rows": None, "canaries": None, "filter": {}, "exclude": {}}
+        whole: dict[str, object] = {"rows": None, "canaries": None, "filter": {}, "exclude": {}}
+        files = whole | {"train": members, "test": others}
         return replace(self, holders=[replace(first, dataset=first.dataset.model_copy(update=files))])
 
 
