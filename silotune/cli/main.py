@@ -1,6 +1,5 @@
 """The `silotune` command. Heavy imports wait until a command needs them, so that --help is instant."""
 
-import json
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -9,31 +8,29 @@ import typer
 import typer.core
 
 import silotune
+from silotune.cli import intake, split
+from silotune.cli.options import (
+    AsJson,
+    DataFile,
+    DataRoot,
+    JobFile,
+    Model,
+    Overrides,
+    Resume,
+    RunOut,
+    RunPath,
+    as_overrides,
+    group,
+)
 from silotune.schema.errors import InputError, RunError, SilotuneError
 
 # The typer that Flower pins escapes its plain help for rich, which is slow and prints backslashes. It also loses the
 # help of arguments, so each command's docstring describes them.
 typer.core.HAS_RICH = False
 
-cli = typer.Typer(
-    help="Fine-tune one language model across hospitals, with differential privacy at each.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-
-JobFile = Annotated[Path, typer.Argument(metavar="JOB", hidden=True)]
-RunPath = Annotated[Path, typer.Argument(metavar="RUN", hidden=True)]
-DataFile = Annotated[str | None, typer.Argument(metavar="[FILE]", hidden=True)]
-DataRoot = Annotated[Path | None, typer.Option(help="Where the job's relative paths start. Default: its folder.")]
-Overrides = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key; KEY= unsets it. Repeatable.")
-]
-RunOut = Annotated[Path | None, typer.Option(help="The run folder. Default: a new one under ./runs.")]
-Resume = Annotated[bool, typer.Option("--resume", help="Go on from the run folder's last checkpoint.")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-Model = Annotated[str | None, typer.Option(help="Id or folder of the base model, if it has moved.")]
+cli = group("Fine-tune one language model across hospitals, with differential privacy at each.")
+cli.add_typer(intake.commands)
+cli.add_typer(split.commands, name="split")
 
 
 def _version(asked: bool) -> None:
@@ -173,7 +170,7 @@ def evaluate(
     """
     from silotune.cli import display
 
-    overrides = [*(overrides or ()), *_as_overrides({"evaluation.metrics": metric, "data.group": group})]
+    overrides = [*(overrides or ()), *as_overrides({"evaluation.metrics": metric, "data.group": group})]
     result = silotune.evaluate(run, file, job=job, data_root=data_root, overrides=overrides, model=model)
     if as_json:
         print(result.model_dump_json(indent=2))
@@ -218,7 +215,7 @@ def compare(
         "epsilons": epsilon,
     }
     flags |= {"seeds": seeds, "metric": metric, "target": target, "audit": audited or None}
-    overrides = [*(overrides or ()), *_as_overrides({f"compare.{key}": value for key, value in flags.items()})]
+    overrides = [*(overrides or ()), *as_overrides({f"compare.{key}": value for key, value in flags.items()})]
     with progress.shown("repeat the command") as watcher:
         result = silotune.compare(job, data_root=data_root, overrides=overrides, out=out, watcher=watcher)
     display.show_comparison(result)
@@ -249,7 +246,7 @@ def audit(
     from silotune.cli import display, progress
 
     flags: dict[str, object] = {"audit.parts": part, "audit.max_auc": max_auc, "audit.max_leak": max_leak}
-    overrides = [*(overrides or ()), *_as_overrides(flags)]
+    overrides = [*(overrides or ()), *as_overrides(flags)]
     with progress.shown(None) as watcher:
         result = silotune.audit(
             run,
@@ -266,11 +263,6 @@ def audit(
         display.show_audit(result)
     if result.audit.verdict in ("failed", "inconclusive"):
         raise RunError(f"The gate is {result.audit.verdict}. {' '.join(result.audit.reasons)}")
-
-
-def _as_overrides(flags: dict[str, object]) -> list[str]:
-    """The flags that were given. JSON's strings, numbers and lists are TOML's too."""
-    return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in flags.items() if value not in (None, [])]
 
 
 def main() -> None:

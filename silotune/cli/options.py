@@ -1,0 +1,30 @@
+"""Arguments and options that several commands share."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+JobFile = Annotated[Path, typer.Argument(metavar="JOB", hidden=True)]
+RunPath = Annotated[Path, typer.Argument(metavar="RUN", hidden=True)]
+DataFile = Annotated[str | None, typer.Argument(metavar="[FILE]", hidden=True)]
+DataRoot = Annotated[Path | None, typer.Option(help="Where the job's relative paths start. Default: its folder.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key; KEY= unsets it. Repeatable.")
+]
+RunOut = Annotated[Path | None, typer.Option(help="The run folder. Default: a new one under ./runs.")]
+Resume = Annotated[bool, typer.Option("--resume", help="Go on from the run folder's last checkpoint.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Model = Annotated[str | None, typer.Option(help="Id or folder of the base model, if it has moved.")]
+
+
+def group(text: str) -> typer.Typer:
+    return typer.Typer(
+        help=text, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None
+    )
+
+
+def as_overrides(flags: dict[str, object]) -> list[str]:
+    """The flags that were given. JSON's strings, numbers and lists are TOML's too."""
+    return [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in flags.items() if value not in (None, [])]

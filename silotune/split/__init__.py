@@ -1,0 +1,1 @@
+"""MixGuard: split learning over gRPC, and the attacks that test it."""
