@@ -2,13 +2,19 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: demo test lint docs
+.PHONY: demo test test-faults test-release lint docs
 
 demo: $(INSTALLED)
 	$(BIN)/silotune demo
 
 test: $(INSTALLED)
 	$(BIN)/pytest
+
+test-faults: $(INSTALLED)
+	$(BIN)/pytest -m faults
+
+test-release: $(INSTALLED)
+	$(BIN)/pytest -m release
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
@@ -18,6 +24,7 @@ lint: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/make_reference.py > docs/reference.md
+	$(BIN)/python docker/write_examples.py
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from silotune.api.comparing import CompareResult, compare
     from silotune.api.evaluating import evaluate
     from silotune.api.exporting import export
+    from silotune.api.federation import Federation
+    from silotune.api.hospital import Hospital
     from silotune.api.planning import JobPlan, plan
     from silotune.api.predicting import Prediction, predict
     from silotune.api.running import RunResult, demo, run
@@ -29,6 +31,8 @@ if TYPE_CHECKING:
 __all__ = [
     "AuditResult",
     "CompareResult",
+    "Federation",
+    "Hospital",
     "InputError",
     "JobPlan",
     "Prediction",
@@ -52,6 +56,8 @@ _HOMES = {
     "api.comparing": ("CompareResult", "compare"),
     "api.evaluating": ("evaluate",),
     "api.exporting": ("export",),
+    "api.federation": ("Federation",),
+    "api.hospital": ("Hospital",),
     "api.planning": ("JobPlan", "plan"),
     "api.predicting": ("Prediction", "predict"),
     "api.running": ("RunResult", "demo", "run"),

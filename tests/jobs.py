@@ -77,14 +77,14 @@ def write_generation_job(folder, model, /, **changes):
 
 
 def write_hospital(folder, name, model, extra_rows=(), **changes):
-    """A site as a hospital would set it up, with the strict default policy."""
+    """A site as a hospital would set it up, with the strict default policy, except that it approves every job."""
     folder.mkdir(parents=True, exist_ok=True)
     write_notes(folder / "notes.csv", extra=extra_rows)
     write_notes(folder / "held-out.csv", 30)
     columns = {"text": "{note}", "label": "triage", "unit": "patient"}
     base = {
         "name": name,
-        "policy": {"models": [model]},
+        "policy": {"models": [model], "approval": "automatic"},
         "populations": {"ward": {"epsilon": 8.0}},
         "datasets": {
             "default": {"train": "notes.csv", "test": "held-out.csv", "population": "ward", "size": 50} | columns

@@ -7,7 +7,10 @@ from typing import Literal
 
 import numpy as np
 
+from silotune.data.records import supervised
 from silotune.privacy.budget import batch_size
+from silotune.privacy.policy import release
+from silotune.privacy.secure_sum import WORD, not_hidden
 from silotune.privacy.server_budget import server_plan
 from silotune.privacy.statement import guarantee, server_noise
 from silotune.schema.base import Strict
@@ -52,17 +55,20 @@ def plan(job: str | Path, *, data_root: str | Path | None = None, overrides: Seq
     """Check a job and its files as `run` would, without loading the model's weights or writing anything."""
     setup = prepare(load_job(job, data_root, overrides))
     if not setup.simulation.sites:
-        raise InputError("No site has a `train` file, so their sizes are unknown. Give each site its files.")
+        raise InputError("No site has a `train` file, so their sizes are unknown. Use `silotune federation ask`.")
     size = Architecture.of(setup.job).size
     trained = sum(map(math.prod, shapes_of(Architecture.of(setup.job), setup.spec.trains_a).values()))
     down = trained if setup.job.strategy == "ffa-lora" and not setup.job.start_from else size
-    traffic = 4 * down + np.dtype(setup.job.server.wire_dtype).itemsize * trained
+    server = setup.job.server
+    traffic = 4 * down + (WORD if server.secure_sum else np.dtype(server.wire_dtype)).itemsize * trained
     sites = {name: _site_plan(setup, name, traffic) for name in setup.simulation.sites}
     warnings = [
         f"Site '{name}' has {site.size:,} units, too many for so large a delta. Lower `privacy.delta`."
         for name, site in sites.items()
         if site.delta and site.delta * site.size >= 1
     ]
+    if server.secure_sum:
+        warnings += _not_hidden(setup)
     noise = None
     if setup.job.privacy.mechanism == "powerdp":
         noise = server_noise(server_plan(setup.spec, setup.accounts.values()), size)
@@ -76,6 +82,14 @@ def plan(job: str | Path, *, data_root: str | Path | None = None, overrides: Seq
         warnings=warnings,
         server_noise=noise,
     )
+
+
+def _not_hidden(setup: Setup) -> list[str]:
+    spec, sites = setup.spec, setup.simulation.sites
+    datasets = {name: site.datasets[spec.dataset] for name, site in sites.items()}
+    labels = {name: supervised(each, spec.labels) for name, each in datasets.items() if spec.task == "multi-label"}
+    scoring = [name for name, site in sites.items() if release(spec, site) != "none"]
+    return not_hidden({name: each.size for name, each in datasets.items()}, labels, scoring)
 
 
 def _drowned(noise: ServerNoise, rounds: int) -> list[str]:

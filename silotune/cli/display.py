@@ -2,11 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from rich import box
-from rich.console import Console
 from rich.filesize import decimal
-from rich.table import Table
 
+from silotune.cli.terminal import print_table
 from silotune.eval import tables
 from silotune.eval.audit_tables import audit_tables
 from silotune.eval.tables import number
@@ -37,7 +35,7 @@ def show_plan(plan: "JobPlan") -> None:
         for name, site in plan.sites.items()
     ]
     print(f"{plan.model}: {plan.trainable_weights:,} trainable weights, {plan.rounds} rounds")
-    _table(["Site", "Units", "Batch", "Steps", "Noise", "Lifetime", "A round", "Guarantee"], rows)
+    print_table(["Site", "Units", "Batch", "Steps", "Noise", "Lifetime", "A round", "Guarantee"], rows)
     if any(site.epsilon for site in plan.sites.values()):
         scale = "what the site asks of the server, in sensitivities" if plan.server_noise else "in clipping norms"
         print(f"Noise is {scale}. Lifetime is the share of the site's lifetime budget that this job takes.")
@@ -71,7 +69,7 @@ def show_result(result: "RunResult") -> None:
         for label, each in (own.labels or {}).items():
             rows.append([f"  {label}", number(each.macro_f1), "", number(each.accuracy), "", ""])
     titles = ["Loss", "before"] if generates else ["Macro-F1", "majority", "Accuracy", "majority"]
-    _table(["Site", *titles, "Guarantee"], rows)
+    print_table(["Site", *titles, "Guarantee"], rows)
     scores = {name: site.metrics for name, site in summary.sites.items() if site.metrics}
     if any(each.noise or each.measured().keys() & set(ANSWER_METRICS) for each in scores.values()) or not scores:
         public = {"(validation)": summary.validation} if summary.validation else {}
@@ -122,19 +120,6 @@ def show_audit(result: "AuditResult") -> None:
 def _titled(table: tables.Table) -> None:
     if table.rows:
         print(table.title)
-        _table(table.header, table.rows)
+        print_table(table.header, table.rows)
         if table.note:
             print(f"{table.note}\n")
-
-
-def _table(header: list[str], rows: list[list[str]]) -> None:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for at, title in enumerate(header):
-        table.add_column(title, justify="left" if at == 0 or title == "Guarantee" else "right", overflow="fold")
-    for row in rows:
-        table.add_row(*row)
-    # Names are the user's text, not markup. A log has no width to fit.
-    console = Console(markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
-        console.width = 200
-    console.print(table)

@@ -8,7 +8,7 @@ import typer
 import typer.core
 
 import silotune
-from silotune.cli import intake, split
+from silotune.cli import federation, intake, site, split
 from silotune.cli.options import (
     AsJson,
     DataFile,
@@ -30,6 +30,8 @@ typer.core.HAS_RICH = False
 
 cli = group("Fine-tune one language model across hospitals, with differential privacy at each.")
 cli.add_typer(intake.commands)
+cli.add_typer(site.commands, name="site")
+cli.add_typer(federation.commands, name="federation")
 cli.add_typer(split.commands, name="split")
 
 

@@ -16,6 +16,7 @@ Overrides = Annotated[
 RunOut = Annotated[Path | None, typer.Option(help="The run folder. Default: a new one under ./runs.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from the run folder's last checkpoint.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+JsonLogs = Annotated[bool, typer.Option("--json-logs", help="Log one JSON object a line.")]
 Model = Annotated[str | None, typer.Option(help="Id or folder of the base model, if it has moved.")]
 
 

@@ -7,12 +7,16 @@ from pathlib import Path
 
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
+from pydantic import BaseModel, Field
 
-from silotune.client_app.replies import build_reply
-from silotune.client_app.work import Result, Work
+from silotune import __version__
+from silotune.client_app.replies import Result, build_reply, refusal, unlogged
+from silotune.client_app.work import Work
+from silotune.privacy.outbox import Outbox
 from silotune.schema.errors import RefusalError, SilotuneError
 from silotune.schema.files import load_toml
-from silotune.schema.messages import Failed, Refused, Request
+from silotune.schema.logs import trace
+from silotune.schema.messages import Failed, Request
 from silotune.schema.site import Site
 from silotune.strategies import wire
 from silotune.training.architecture import Weights
@@ -21,10 +25,12 @@ log = logging.getLogger(__name__)
 
 app = ClientApp()
 
+HANDLED = ("query", "train", "evaluate", f"query.{wire.DELIVER}")
+
 
 @app.query()
 def enrol(message: Message, context: Context) -> Message:
-    return _respond(message, context, lambda work, _: work.enrol())
+    return _respond(message, context, lambda work, _: work.enrol(), asks=True)
 
 
 @app.train()
@@ -37,35 +43,68 @@ def evaluate(message: Message, context: Context) -> Message:
     return _respond(message, context, Work.evaluate)
 
 
-def _respond(message: Message, context: Context, do: Callable[[Work, Weights], Result]) -> Message:
+@app.query(wire.DELIVER)
+def receive(message: Message, context: Context) -> Message:
+    return _respond(message, context, Work.receive)
+
+
+def decline(message: Message, context: Context) -> Message:
+    """The answer to a task or a message of any other type."""
+    return _respond(message, context, None)
+
+
+def _respond(
+    message: Message, context: Context, do: Callable[[Work, Weights], Result] | None, *, asks: bool = False
+) -> Message:
     """Flower sends an escaping exception's text to the server, so none may escape."""
-    name = None
     try:
-        request, weights = _read(message)
-        path = _site_file(request, context)
+        path = _site_file(message, context)
         site = load_toml(path, Site)
-        name = site.name
-        return build_reply(message, *do(Work(request, site, path.parent), weights))
-    except RefusalError as refusal:
-        log.info("Site '%s' refused a request: %s", name, refusal)
-        return build_reply(message, Refused(site=name, rule=refusal.rule, reason=str(refusal)))
+        outbox = Outbox.of(site, path.parent)
+    except RefusalError as cause:
+        return unlogged(message, refusal(None, cause).answer)
     except Exception as error:
-        log.error("Site '%s' failed: %s", name, error, exc_info=not isinstance(error, SilotuneError))
-        return build_reply(message, Failed())
+        log.error("The site file cannot be used: %s", error)
+        return unlogged(message, Failed())
+    request = None
+    try:
+        if do is None:
+            raise RefusalError("task", "This site runs only Silotune's own ClientApp. Send it a Silotune job.")
+        request, weights = _read(message)
+        result = do(Work(request, site, path.parent, asks=asks), weights)
+    except RefusalError as cause:
+        log.log(logging.ERROR if cause.rule == "ledger" else logging.INFO, "Site '%s' refused: %s", site.name, cause)
+        result = refusal(site.name, cause)
+    except Exception as error:
+        said = error if isinstance(error, SilotuneError) else trace(error)
+        log.error("Site '%s' failed: %s", site.name, said, exc_info=site.log_causes)
+        result = Result(Failed())
+    return build_reply(message, request, result, site.name, outbox)
+
+
+class _Release(BaseModel):
+    """All that a request of any version has in common."""
+
+    release: str = Field(pattern=r"^\d{1,4}\.\d{1,4}[\w.+-]{0,32}$")
 
 
 def _read(message: Message) -> tuple[Request, Weights]:
     try:
+        theirs = wire.body(message.content, _Release).release
+        if theirs.split(".")[:2] != __version__.split(".")[:2]:
+            raise RefusalError(
+                "version", f"The server runs Silotune {theirs}, and this site {__version__}. Upgrade the older one."
+            )
         return wire.unpack(message.content, Request)
     except ValueError:
         raise RefusalError("format", "The request is malformed. Run the same Silotune version on both sides.") from None
 
 
-def _site_file(request: Request, context: Context) -> Path:
+def _site_file(message: Message, context: Context) -> Path:
     if "site" in context.node_config:
         return Path(str(context.node_config["site"]))
-    if request.simulated_site and _in_simulation_engine():
-        return Path(request.simulated_site)
+    if _in_simulation_engine() and (simulated := _read(message)[0].simulated_site):
+        return Path(simulated)
     raise RefusalError(
         "site_file", "This node has no site file. Start it with --node-config 'site=\"/path/site.toml\"'."
     )

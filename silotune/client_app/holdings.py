@@ -29,9 +29,13 @@ Value = TypeVar("Value")
 _kept: ContextVar[dict[Hashable, Any] | None] = ContextVar("kept", default=None)
 
 
+class UnreadableError(InputError):
+    """Stands in for a reader's error, which may quote a record, and is its cause."""
+
+
 @contextmanager
 def keeping_data() -> Iterator[None]:
-    """Keep what is read between messages, for one run of one job.
+    """Keep what is read between messages, until another run comes.
 
     It is off unless a runtime asks, because a worker of Flower's engine serves different sites in turn.
     """
@@ -42,12 +46,20 @@ def keeping_data() -> Iterator[None]:
         _kept.reset(token)
 
 
+def keep_for(run: Hashable) -> None:
+    """Drop whatever was kept for any other run."""
+    kept = _kept.get()
+    if kept is not None and kept.get("run") != run:
+        kept.clear()
+        kept["run"] = run
+
+
 class Holdings:
     def __init__(self, dataset: Dataset, folder: Path, spec: Recipe, architecture: Architecture) -> None:
         self._dataset, self._folder, self._spec, self._architecture = dataset, folder, spec, architecture
 
     def examples(self, part: Literal["train", "test"]) -> list[Example]:
-        return _keep(("examples", self._folder, self._dataset.rows, part), lambda: self._encode(part))
+        return _keep(("examples", self._folder, self._dataset.model_dump_json(), part), lambda: self._encode(part))
 
     def digest(self) -> str:
         digest = hashlib.sha256()
@@ -87,13 +99,14 @@ class Holdings:
     def _read(self, source: str, columns: Columns) -> dict[int, Record]:
         try:
             found = to_records(read_table(source, columns), columns, self._spec.task, self._spec.labels, strict=False)
-        except MissingColumnError as error:
-            log.error("%s", error)
+        except MissingColumnError:
             raise RefusalError(
-                "columns", f"The data set lacks a column that {self._spec.task} needs. The site's log names it."
+                "columns", f"The data set lacks a column that {self._spec.task} needs. `silotune site check` names it."
             ) from None
+        except InputError as error:
+            raise UnreadableError(f"{source} cannot be read. `silotune site check` says why.") from error
         if found.problems:
-            log.warning("%d unusable rows count as zero. The first: %s", len(found.problems), found.problems[0])
+            log.warning("%d unusable rows count as zero. `silotune site check` shows them.", len(found.problems))
         return {record.row: record for record in found.records}
 
 

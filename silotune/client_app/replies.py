@@ -1,16 +1,71 @@
-"""The one place where a reply is built."""
+"""The one place where a reply is built, and logged before it leaves."""
+
+import hashlib
+import logging
+from dataclasses import dataclass
+from typing import Any
 
 from flwr.app import Message
 
-from silotune.schema.messages import Answer, Reply, Trained
+from silotune.privacy.outbox import Outbox
+from silotune.schema.errors import RefusalError, SilotuneError
+from silotune.schema.logs import trace
+from silotune.schema.messages import Answer, Refused, Reply, Request, Trained
 from silotune.strategies import wire
 from silotune.training.architecture import Weights
 
+log = logging.getLogger(__name__)
 
-def build_reply(request: Message, answer: Answer, update: Weights | None = None) -> Message:
+
+@dataclass(frozen=True)
+class Result:
     """The models in `Answer` are the allow-list, and only a training reply may carry tensors."""
-    if update is not None and not isinstance(answer, Trained):
-        raise TypeError(f"A reply of kind '{answer.kind}' carries no tensors.")
-    return Message(
-        wire.pack(Reply(answer=answer), None if update is None else wire.to_record(update)), reply_to=request
-    )
+
+    answer: Answer
+    update: Weights | None = None
+    label: str | None = None
+    """Of the masks on the update."""
+
+    def __post_init__(self) -> None:
+        if self.update is not None and not isinstance(self.answer, Trained):
+            raise TypeError(f"A reply of kind '{self.answer.kind}' carries no tensors.")
+
+
+def refusal(site: str | None, cause: RefusalError) -> Result:
+    return Result(Refused(site=site, rule=cause.rule, reason=str(cause)))
+
+
+def unlogged(message: Message, answer: Answer) -> Message:
+    """For a node that has no log to write to. Only fixed words leave this way."""
+    return Message(wire.pack(Reply(answer=answer)), reply_to=message)
+
+
+def build_reply(message: Message, request: Request | None, result: Result, site: str, outbox: Outbox) -> Message:
+    try:
+        try:
+            return _logged(message, request, result, outbox)
+        except RefusalError as cause:
+            log.info("Site '%s' withheld a reply: %s", site, cause)
+            return _logged(message, request, refusal(site, cause), outbox)
+    except Exception as error:
+        log.error("Site '%s' is stopped: %s", site, error if isinstance(error, SilotuneError) else trace(error))
+        reason = "The site cannot use its ledger or its log, and sends nothing until it can. Tell the site."
+        return unlogged(message, Refused(site=site, rule="ledger", reason=reason))
+
+
+def fingerprint(reply: Reply, tensors: Weights) -> tuple[int, str]:
+    """The size and SHA-256 of the answer's JSON, followed by the tensors in the order of their names."""
+    parts = [reply.answer.model_dump_json().encode(), *(tensors[name].tobytes() for name in sorted(tensors))]
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return sum(map(len, parts)), digest.hexdigest()
+
+
+def _logged(message: Message, request: Request | None, result: Result, outbox: Outbox) -> Message:
+    answer, update = result.answer, result.update
+    size, digest = fingerprint(Reply(answer=answer), update or {})
+    fields: dict[str, Any] = {"bytes": size, "digest": digest, "rule": getattr(answer, "rule", None)}
+    charges = outbox.record(request, answer.kind, fields, result.label)
+    content = wire.pack(Reply(answer=answer, charges=charges), None if update is None else wire.to_record(update))
+    return Message(content, reply_to=message)

@@ -1,4 +1,4 @@
-"""What a site does for one request, in the order that matters: policy, then charge, then training."""
+"""What a site does for one request, in the order that matters: policy, then approval, then charge, then training."""
 
 import hashlib
 import logging
@@ -9,7 +9,10 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from silotune.client_app.holdings import Holdings
+from silotune.client_app.holdings import Holdings, keep_for
+from silotune.client_app.received import keep_adapter, site_card
+from silotune.client_app.replies import Result
+from silotune.data.inputs import input_columns
 from silotune.data.records import supervised
 from silotune.data.table import locate
 from silotune.eval.fairness import spreads
@@ -17,20 +20,31 @@ from silotune.eval.judge import Judge
 from silotune.eval.noisy import noisy_scores, unit_norm
 from silotune.eval.scorers import Scorer, load_scorers
 from silotune.eval.scores import score
+from silotune.privacy.approvals import Approvals
 from silotune.privacy.budget import Budget, batch_size
-from silotune.privacy.ledger import Job, Ledger
+from silotune.privacy.keys import roster_key
+from silotune.privacy.ledger import Job
+from silotune.privacy.outbox import Outbox
 from silotune.privacy.plan import Plan
 from silotune.privacy.policy import admit, release
+from silotune.privacy.secure_sum import Masks, pinned
+from silotune.privacy.statement import guarantee
 from silotune.privacy.stream import SecureStream
 from silotune.privacy.weight_noise import add_weight_noise
 from silotune.schema.errors import InputError, RefusalError
-from silotune.schema.messages import Answer, Enrolled, Evaluated, Request, Trained
+from silotune.schema.files import full_path
+from silotune.schema.logs import trace
+from silotune.schema.messages import Enrolled, Evaluated, Received, Request, Trained
 from silotune.schema.metrics import Scores
 from silotune.schema.progress import watcher
+from silotune.schema.run import AdapterInfo
 from silotune.schema.site import Participation, Site
+from silotune.strategies.averaging import Update
+from silotune.strategies.masked import mask
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.backbone import load_backbone
 from silotune.training.hardware import choose_device
+from silotune.training.identity import backbone_digest
 from silotune.training.learner import Learner, Unit, group_units
 from silotune.training.plain import PlainPlan
 from silotune.training.trainer import scale_vector, train
@@ -38,16 +52,17 @@ from silotune.training.weights import a_matrices, digest_of, flatten, initial_we
 
 log = logging.getLogger(__name__)
 
-Result = tuple[Answer, Weights | None]
-
 _STEPS = "steps"
+# The parts of a request on which the answer depends. The masks go on afterwards.
+_DECIDES = {"run", "spec", "round", "noise_factor", "final", "seeded_a"}
 
 
 class Work:
-    """Exists only for a request that the site's policy and ledger admit."""
+    """Exists only for a request that the site's policy, ledger and officer admit. One that only `asks` uses no
+    approval up."""
 
-    def __init__(self, request: Request, site: Site, folder: Path) -> None:
-        self._request, self._site, self._spec = request, site, request.spec
+    def __init__(self, request: Request, site: Site, folder: Path, *, asks: bool = False) -> None:
+        self._request, self._site, self._spec, self._folder = request, site, request.spec, folder
         spec = request.spec
         self._dataset = admit(spec, site)
         self._release = release(spec, site)
@@ -56,10 +71,17 @@ class Work:
         self._labels = [label for label in spec.labels if label in held or spec.task != "multi-label"]
         if spec.labels and not self._labels:
             raise RefusalError("labels", "The data set has none of the job's labels. Leave this site out.")
-        self._ledger = Ledger(Path(locate(site.ledger, folder)))
+        self._outbox = Outbox.of(site, folder)
+        self._outbox.check(request.witnessed)
+        self._ledger = self._outbox.ledger
+        self._key = roster_key(full_path(site.keys, folder)) if spec.server.secure_sum else None
+        self._roster = pinned(site, self._key, spec.budgets) if self._key else {}
         self._budget = Budget(self._ledger, site, spec, request.run) if spec.privacy.accounted else None
-        local = site.model_folders.get(spec.model)
-        self._architecture = Architecture.of(spec, locate(local, folder) if local else None)
+        Approvals(self._ledger).require(request.run, spec, site.policy, site.name, use=not asks)
+        self._architecture = Architecture.of(spec, site.model_source(spec.model, folder))
+        if request.backbone and request.backbone != backbone_digest(self._architecture.source):
+            raise RefusalError("backbone", "This site's copy of the model has changed. It must restore it.")
+        keep_for((request.run, spec.digest, self._architecture, site.compute, site.policy.arithmetic))
         self._parts = [Holdings(part, folder, spec, self._architecture) for part in parts]
         self._holdings = self._parts[0]
         self._scorer_paths = {name: locate(path, folder) for name, path in site.scorer_paths.items()}
@@ -80,8 +102,11 @@ class Work:
             evaluates=self._release != "none",
             batched=self._site.policy.arithmetic == "batched",
             account=self._budget.account() if self._budget else None,
+            backbone=None if self._request.simulated_site else backbone_digest(self._architecture.source),
+            roster=self._roster,
+            min_cohort=self._site.policy.min_cohort if self._key else None,
         )
-        return enrolled, None
+        return Result(enrolled)
 
     def train(self, weights: Weights) -> Result:
         weights = self._checked(weights)
@@ -89,19 +114,29 @@ class Work:
         if self._spec.privacy.mechanism == "powerdp":
             return self._train_for_trusted_server(weights)
         run, digest = self._request.run, self._digest(weights)
-        if stored := self._ledger.stored_reply(run, "train", digest):
+        stored = self._ledger.stored_reply(run, "train", digest)
+        masks = Masks.of(self._request, digest_of(weights), self._site, self._key) if self._key else None
+        if masks:
+            self._outbox.check_label(self._request, masks.label, again=stored is not None)
+        if stored:
             update = safetensors.numpy.load(stored)
-            return self._trained(int(update.pop(_STEPS)[0])), update
+            return self._sent(int(update.pop(_STEPS)[0]), update, masks)
 
         # All that can fail for want of a file or a model comes first, so that it costs nothing.
         learner, units = self._learner(), self._units()
         plan = self._charge()
         if plan is None:
-            return self._trained(0), None
+            return Result(self._trained(0))
         update = self._update(learner, weights, units, plan)
         content = safetensors.numpy.save(update | {_STEPS: np.array([plan.steps])})
         self._ledger.store_reply(run, "train", digest, content)
-        return self._trained(plan.steps), update
+        return self._sent(plan.steps, update, masks)
+
+    def _sent(self, steps: int, update: Weights, masks: Masks | None) -> Result:
+        if masks is None:
+            return Result(self._trained(steps), update)
+        own = Update(update, self._dataset.size, [label in self._labels for label in self._spec.labels])
+        return Result(self._trained(steps), mask(own, self._architecture.head_tensors, masks), masks.label)
 
     def _train_for_trusted_server(self, weights: Weights) -> Result:
         """No reply is stored or sent twice: two rounds' releases of one sample would cost more than was charged."""
@@ -109,17 +144,17 @@ class Work:
         learner, units = self._learner(), self._units()
         paid = self._budget.charge(self._request.round, 1.0)
         if paid is None:
-            return self._trained(0), None
+            return Result(self._trained(0))
         plan = self._plain_plan()
         try:
             update = self._update(learner, weights, paid.sample(units), plan)
             if not all(np.isfinite(value).all() for value in update.values()):
                 raise FloatingPointError("The update is not finite. The job's learning rates may be too high.")
-        except Exception:
+        except Exception as error:
             # The server would drop the site and name it, which is a release with no noise.
-            log.exception("The round failed, and its update counts as zero.")
+            log.error("The round failed, and its update counts as zero: %s", trace(error))
             update = {name: np.zeros(value.shape, self._spec.server.wire_dtype) for name, value in weights.items()}
-        return self._trained(plan.steps), update
+        return Result(self._trained(plan.steps), update)
 
     def _update(self, learner: Learner, weights: Weights, units: Sequence[Unit], plan: Plan | PlainPlan) -> Weights:
         name, spec = self._site.name, self._spec
@@ -141,13 +176,25 @@ class Work:
         final = self._request.final
         judge = Judge(self._learner(), self._scorers(final), self._holdings.answers())
         if self._release == "noisy":
-            return self._noisy(judge, weights), None
+            return Result(self._noisy(judge, weights))
         measures = (judge.measure(weights, part.examples("test")) for part in self._parts)
         scores = {str(at): score(each, self._site.name, intervals=final) for at, each in enumerate(measures)}
         if len(scores) > 1:
             means = {metric: spread.mean for metric, spread in spreads(scores).items()}
-            return Evaluated(scores=Scores.model_validate(means)), None
-        return Evaluated(scores=scores["0"]), None
+            return Result(Evaluated(scores=Scores.model_validate(means)))
+        return Result(Evaluated(scores=scores["0"]))
+
+    def receive(self, weights: Weights) -> Result:
+        site, spec, run = self._site, self._spec, self._request.run
+        account = self._budget.account() if self._budget else None
+        stated = guarantee(spec.privacy, self._dataset.unit_name, spec.budgets[site.name], account)
+        info = AdapterInfo(recipe=spec.recipe(), columns=input_columns(self._dataset), run=run)
+        card = site_card(site.name, run, spec.digest, stated.statement)
+        keep_adapter(
+            full_path(site.adapters, self._folder) / run, info, self._architecture, self._checked(weights), card
+        )
+        keep_for(None)
+        return Result(Received())
 
     def _noisy(self, judge: Judge, weights: Weights) -> Evaluated:
         assert self._budget is not None
@@ -223,7 +270,7 @@ class Work:
         return Trained(steps=steps, retired=retired, account=self._budget.account())
 
     def _digest(self, weights: Weights) -> str:
-        digest = hashlib.sha256(self._request.model_dump_json(exclude={"simulated_site"}).encode())
+        digest = hashlib.sha256(self._request.model_dump_json(include=_DECIDES).encode())
         for slot in self._architecture.slots:
             digest.update(weights[slot.name].tobytes())
         return digest.hexdigest()

@@ -16,6 +16,7 @@ from silotune.eval.judge import Judge
 from silotune.eval.measures import CLASSES, FLAGS, Tallies, figures
 from silotune.eval.scores import to_scores
 from silotune.privacy.plan import Plan
+from silotune.schema.logs import trace
 from silotune.schema.metrics import Scores
 from silotune.schema.spec import Recipe
 from silotune.training.architecture import Weights
@@ -72,8 +73,8 @@ def clipped_total(judge: Judge, weights: Weights, units: Sequence[Unit], plan: P
     for unit in units:
         try:
             total += share(torch.cat([vectors([row]) for row in unit]))
-        except Exception:
-            log.exception("A unit could not be scored, and counts as zero.")
+        except Exception as error:
+            log.error("A unit could not be scored, and counts as zero: %s", trace(error))
     return total
 
 

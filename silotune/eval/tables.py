@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from rich.filesize import decimal
 
+from silotune.schema.logs import printable
 from silotune.schema.metrics import METRICS, TITLES, Figures, Metric, Scores, Spread
 from silotune.schema.study import MEAN, Comparison, Cost, Estimate
 
@@ -42,7 +43,7 @@ def score_table(heading: str, scores: Mapping[str, Scores], scorers: Mapping[str
             if metric in cells:
                 cells[metric] = Estimate(value=cells[metric].value, low=low, high=high)
         # Labels and groups come from the sites, and must not steer a terminal.
-        return ["".join(filter(str.isprintable, name)), *(ranged(cells.get(metric)) for metric in metrics)]
+        return [printable(name), *(ranged(cells.get(metric)) for metric in metrics)]
 
     rows, notes = [], []
     for name, each in scores.items():
@@ -69,7 +70,7 @@ def fairness_tables(sites: Mapping[Metric, Spread], groups: Mapping[Metric, Spre
                 title(metric),
                 number(s.mean),
                 number(s.worst),
-                "".join(filter(str.isprintable, s.worst_at)),
+                printable(s.worst_at),
                 number(s.spread),
             ]
             for metric, s in spreads.items()

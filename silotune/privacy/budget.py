@@ -47,6 +47,14 @@ def account(terms: Terms, lifetime: Filter, events: list[Event]) -> Account:
     )
 
 
+def lifetime_of(ledger: Ledger, site: Site, name: str) -> Filter:
+    """A population's filter. Renaming the population in the site file must not make a fresh one."""
+    if ledger.populations() - site.populations.keys():
+        raise RefusalError("population", "The site file lacks a population of its ledger. The site must list it again.")
+    population = site.populations[name]
+    return ledger.lifetime(name, population.unit, population.epsilon, population.delta)
+
+
 class Budget:
     """Takes a job that `policy.admit` has passed. It never sees the site's data, and is the only source of plans."""
 
@@ -54,8 +62,7 @@ class Budget:
         self._ledger, self._spec = ledger, spec
         self._dataset = dataset = site.datasets[spec.dataset]
         self._job = Job(run, spec, dataset.population)
-        population = site.populations[dataset.population]
-        self._lifetime = ledger.lifetime(dataset.population, population.unit, population.epsilon, population.delta)
+        self._lifetime = lifetime_of(ledger, site, dataset.population)
         self._terms = ledger.terms(self._job) or propose_terms(
             spec, site, self._lifetime, ledger.events(dataset.population)
         )
@@ -86,6 +93,16 @@ class Budget:
 
     def account(self) -> Account:
         return account(self._terms, self._lifetime, self._ledger.events(self._job.population, self._job.run))
+
+    def most_of_lifetime(self) -> float:
+        """A bound on the share that the job can take, however feedback lowers the noise."""
+        terms, lifetime = self._terms, self._lifetime
+        lowest = Event(
+            sample_rate=terms.sample_rate,
+            noise_multiplier=terms.noise_multiplier * self._spec.noise_floor,
+            steps=terms.steps,
+        )
+        return min(1.0, lifetime.used([lowest, *terms.scoring(terms.evaluations)]))
 
     def _noise(self, factor: float) -> float:
         if self._spec.privacy.mechanism == "powerdp":

@@ -9,13 +9,14 @@ from pathlib import Path
 from silotune.privacy.accounting import Filter, lifetime_filter, merged
 from silotune.privacy.calibration import Terms
 from silotune.schema.errors import InputError, RefusalError
+from silotune.schema.evidence import Spending
 from silotune.schema.messages import Event
 from silotune.schema.site import Participation
 from silotune.schema.spec import JobSpec
 
-FORMAT = 1
+FORMAT = 2
 
-_TABLES = f"""
+_TABLES = """
 BEGIN IMMEDIATE;
 CREATE TABLE populations (
     name TEXT PRIMARY KEY, unit TEXT NOT NULL,
@@ -31,9 +32,23 @@ CREATE TABLE events (
     mechanism TEXT NOT NULL, sample_rate REAL, noise_multiplier REAL, steps INTEGER NOT NULL);
 CREATE TABLE replies (
     run TEXT NOT NULL, kind TEXT NOT NULL, request TEXT NOT NULL, content BLOB NOT NULL, PRIMARY KEY (run, kind));
-PRAGMA user_version = {FORMAT};
+PRAGMA user_version = 1;
 COMMIT;
 """
+
+_FROM_1_TO_2 = (
+    "CREATE TABLE approvals (digest TEXT PRIMARY KEY, spec TEXT NOT NULL, state TEXT NOT NULL, "
+    "at TEXT NOT NULL DEFAULT CURRENT_TIMESTAMP)",
+    "CREATE TABLE runs (run TEXT PRIMARY KEY, digest TEXT NOT NULL, ended TEXT)",
+    "CREATE TABLE labels (label TEXT PRIMARY KEY, run TEXT NOT NULL, round INTEGER NOT NULL, digest TEXT NOT NULL)",
+    "CREATE TABLE site (paused INTEGER, log_lines INTEGER, log_hash TEXT, log_start INTEGER, log_end INTEGER)",
+    "INSERT INTO site VALUES (0, 0, '', 0, 0)",
+    "PRAGMA user_version = 2",
+)
+
+
+class LedgerError(InputError):
+    """The ledger or the log is missing, damaged or out of date, which stops the site."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +74,7 @@ class Ledger:
 
     def lifetime(self, population: str, unit: str, epsilon: float, delta: float, order: int | None = None) -> Filter:
         """A population's filter, fixed the first time that it is asked for. Give `order` only if the jobs are known."""
-        with self._transaction() as db:
+        with self.transaction() as db:
             row = (population, unit, epsilon, delta, order or lifetime_filter(epsilon, delta).order)
             db.execute("INSERT OR IGNORE INTO populations VALUES (?, ?, ?, ?, ?)", row)
             (held_unit,) = db.execute("SELECT unit FROM populations WHERE name = ?", (population,)).fetchone()
@@ -72,28 +87,33 @@ class Ledger:
             )
         return held
 
+    def populations(self) -> set[str]:
+        """Those on which anything has been spent."""
+        with self.transaction() as db:
+            return {name for (name,) in db.execute("SELECT DISTINCT population FROM events WHERE steps > 0")}
+
     def terms(self, job: Job) -> Terms | None:
         """The terms of a job that has been charged before."""
-        with self._transaction() as db:
+        with self.transaction() as db:
             return _terms(db, job)
 
     def job_filter(self, run: str) -> Filter | None:
-        with self._transaction() as db:
+        with self.transaction() as db:
             row = db.execute("SELECT epsilon, delta, renyi_order FROM jobs WHERE run = ?", (run,)).fetchone()
         return Filter(*row) if row else None
 
     def events(self, population: str, run: str | None = None) -> list[Event]:
         """What a population has been charged, in all or by one job."""
-        with self._transaction() as db:
+        with self.transaction() as db:
             return merged(_events(db, population, run))
 
     def steps_left(self, job: Job, terms: Terms, noise_multiplier: float) -> int:
-        with self._transaction() as db:
+        with self.transaction() as db:
             return _steps_left(db, job, terms, noise_multiplier)
 
     def charge(self, job: Job, terms: Terms, round_: int, wanted: Event) -> int:
         """Charge as many wanted steps as the terms and both filters allow; return that number once it is on disk."""
-        with self._transaction() as db:
+        with self.transaction() as db:
             _hold(db, job, terms)
             if wanted.sample_rate != terms.sample_rate:
                 raise ValueError("A job is charged at the sample rate of its terms.")
@@ -106,7 +126,7 @@ class Ledger:
 
     def charge_scores(self, job: Job, terms: Terms, round_: int) -> bool:
         """Charge one noisy evaluation, if the terms and both filters allow it."""
-        with self._transaction() as db:
+        with self.transaction() as db:
             _hold(db, job, terms)
             noise = terms.score_noise
             if (
@@ -120,16 +140,16 @@ class Ledger:
 
     def note_unbounded(self, job: Job, round_: int, mechanism: str, steps: int) -> None:
         """Record a release that has no guarantee, and so no cost that a filter could add up."""
-        with self._transaction() as db:
+        with self.transaction() as db:
             _add_event(db, job, round_, mechanism, None, None, steps)
 
     def store_reply(self, run: str, kind: str, request: str, content: bytes) -> None:
         """Keep a job's latest reply of a kind, so that the same request can be answered again at no cost."""
-        with self._transaction() as db:
+        with self.transaction() as db:
             db.execute("INSERT OR REPLACE INTO replies VALUES (?, ?, ?, ?)", (run, kind, request, content))
 
     def stored_reply(self, run: str, kind: str, request: str) -> bytes | None:
-        with self._transaction() as db:
+        with self.transaction() as db:
             query = "SELECT content FROM replies WHERE run = ? AND kind = ? AND request = ?"
             row = db.execute(query, (run, kind, request)).fetchone()
         return row[0] if row else None
@@ -142,7 +162,7 @@ class Ledger:
         return Participation.model_validate_json(stored) if stored else None
 
     @contextmanager
-    def _transaction(self) -> Iterator[sqlite3.Connection]:
+    def transaction(self) -> Iterator[sqlite3.Connection]:
         try:
             uri = f"{self.path.resolve().as_uri()}?mode=rw"
             with closing(sqlite3.connect(uri, uri=True, timeout=60, isolation_level=None)) as db:
@@ -150,15 +170,28 @@ class Ledger:
                 db.execute("PRAGMA synchronous = EXTRA")
                 db.execute("BEGIN IMMEDIATE")
                 (version,) = db.execute("PRAGMA user_version").fetchone()
-                if version != FORMAT:
+                if version == 1:
+                    for statement in _FROM_1_TO_2:
+                        db.execute(statement)
+                elif version != FORMAT:
                     raise sqlite3.DatabaseError(f"its format is {version}, and this release reads {FORMAT}")
                 yield db
                 db.execute("COMMIT")
         except sqlite3.Error as error:
-            raise InputError(
+            raise LedgerError(
                 f"The ledger {self.path} cannot be used ({error}). Nothing is trained without it. "
-                "Restore the file; a new one would forget what was spent."
+                "Restore the file with `silotune site restore`; a new one would forget what was spent."
             ) from None
+
+
+def count_charges(db: sqlite3.Connection) -> int:
+    """It never falls, so a higher count elsewhere shows that the ledger has been replaced by an older one."""
+    return db.execute("SELECT COALESCE(MAX(id), 0) FROM events").fetchone()[0]
+
+
+def spending(db: sqlite3.Connection, run: str) -> Spending | None:
+    row = db.execute("SELECT population FROM events WHERE run = ? LIMIT 1", (run,)).fetchone()
+    return Spending(population=row[0], events=merged(_events(db, row[0], run))) if row else None
 
 
 def _lifetime(db: sqlite3.Connection, population: str) -> Filter:

@@ -1,6 +1,7 @@
 """Whether a site permits a job. The answer depends on the job and the site file alone; no data is open yet."""
 
 from silotune.schema.errors import RefusalError
+from silotune.schema.job import sites_per_round
 from silotune.schema.settings import Release
 from silotune.schema.site import Dataset, Site
 from silotune.schema.spec import JobSpec
@@ -19,6 +20,13 @@ def admit(spec: JobSpec, site: Site) -> Dataset:
         raise RefusalError("mechanisms", f"The mechanism '{privacy.mechanism}' is not permitted. Use 'dp-sgd'.")
     if spec.training.mode == "full" and not policy.full_fine_tuning:
         raise RefusalError("full_fine_tuning", 'Full fine-tuning is not permitted. Use mode = "lora".')
+    if policy.require_secure_sum and not spec.server.secure_sum:
+        raise RefusalError("require_secure_sum", "This site needs a secure sum. Set `secure_sum` under [server].")
+    cohort = sites_per_round(spec.server.fraction, len(spec.budgets))
+    if spec.server.secure_sum and cohort < policy.min_cohort:
+        raise RefusalError(
+            "min_cohort", f"A round has {cohort} sites, and a secure sum needs {policy.min_cohort} here. Add sites."
+        )
     dataset = site.datasets[spec.dataset]
     # Were columns found by default, the job's labels would choose which ones are read.
     if not dataset.maps(spec.task):

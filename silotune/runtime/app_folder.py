@@ -8,7 +8,7 @@ import tomli_w
 import silotune
 from silotune.schema.files import write_atomically
 
-DEFAULTS: dict[str, str | bool] = {"job": "", "data-root": "", "out": "", "set": "", "resume": False}
+DEFAULTS: dict[str, str | bool] = {"job": "", "data-root": "", "out": "", "set": "", "resume": False, "ask": False}
 
 
 def write_app(folder: Path, config: Mapping[str, str | bool]) -> Path:

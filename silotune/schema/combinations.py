@@ -18,6 +18,15 @@ def conflict(strategy: Strategy, recipe: Recipe, feedback: Feedback | None) -> s
             f"`{strategy}` turns the factors to a new basis in every round, where Adam's moments would mean nothing. "
             "Remove `server.optimizer`."
         )
+    if recipe.server.secure_sum and privacy.mechanism == "powerdp":
+        return "under `powerdp` the server clips each site's update, so it must see them. Remove `server.secure_sum`."
+    if recipe.server.secure_sum and strategy == "fedpower":
+        return (
+            "`fedpower` multiplies each site's own factors, which their sum does not give. Remove `server.secure_sum`, "
+            "or use `ffa-lora` or `fedsvd`."
+        )
+    if recipe.server.secure_sum and recipe.server.wire_dtype != "float32":
+        return "a secure sum sends 64-bit integers, whatever `server.wire_dtype` says. Remove one of the two."
     if privacy.mechanism == "powerdp":
         return _powerdp_conflict(strategy, recipe, feedback)
     if privacy.mechanism != "none" and privacy.powerdp != PowerDP():

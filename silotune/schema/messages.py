@@ -7,13 +7,27 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from silotune import __version__
 from silotune.schema.base import Count, Delta, Epsilon, Name, NonNegative, Positive, Share, Strict
 from silotune.schema.metrics import Scores
 from silotune.schema.spec import JobSpec
 
+RosterKey = Annotated[str, Field(pattern=r"^[A-Za-z0-9+/]{42}[AEIMQUYcgkosw048]=$")]
+"""An X25519 public key in base64, which has one spelling."""
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+
+
+class Attempt(Strict):
+    """One try at a round's secure sum."""
+
+    number: Count
+    cohort: dict[Name, RosterKey]
+
 
 class Request(Strict):
     format: Literal[1] = 1
+    release: str = __version__
+    """The server's Silotune."""
     run: str = Field(pattern=r"^[0-9a-f]{32}$")
     """Stays the same when a run is resumed, unlike Flower's run id."""
     spec: JobSpec
@@ -26,6 +40,11 @@ class Request(Strict):
     """The digest of LoRA's A matrices, where they are not sent because the site can draw them from the job's seed."""
     simulated_site: str | None = None
     """Path of a generated site file. Only a node of Flower's simulation engine opens it."""
+    backbone: Digest | None = None
+    """The digest of the base model, as all the sites reported it."""
+    witnessed: int = Field(0, ge=0)
+    """The most charges that the server has ever seen in this site's ledger."""
+    attempt: Attempt | None = None
 
 
 class Event(Strict):
@@ -65,6 +84,10 @@ class Enrolled(Strict):
     batched: bool
     """The site lets rows share a pass, which trusts the server not to craft its weights."""
     account: Account | None
+    backbone: Digest | None = None
+    roster: dict[Name, RosterKey] = {}
+    """Under a secure sum: the keys that the site has pinned for the job's sites."""
+    min_cohort: Count | None = None
 
 
 class Trained(Strict):
@@ -84,6 +107,12 @@ class Evaluated(Strict):
     """Where the scores were charged for."""
 
 
+class Received(Strict):
+    """The site has stored the final adapter."""
+
+    kind: Literal["received"] = "received"
+
+
 class Refused(Strict):
     kind: Literal["refused"] = "refused"
     site: Name | None
@@ -97,9 +126,11 @@ class Failed(Strict):
     kind: Literal["failed"] = "failed"
 
 
-Answer = Enrolled | Trained | Evaluated | Refused | Failed
+Answer = Enrolled | Trained | Evaluated | Received | Refused | Failed
 
 
 class Reply(Strict):
     format: Literal[1] = 1
     answer: Annotated[Answer, Field(discriminator="kind")]
+    charges: int = Field(0, ge=0, lt=2**62)
+    """How many charges the site's ledger holds."""

@@ -14,6 +14,9 @@ class Watcher:
     def comparing(self, run: str) -> None:
         """A comparison or an audit has come to the work that these words describe."""
 
+    def waiting(self, what: str) -> None:
+        """The run cannot start yet, for the reason in this sentence."""
+
     def started(self, spec: JobSpec, history: list[Round]) -> None:
         """The sites have accepted the job. `history` holds the rounds that a resumed run already has."""
 

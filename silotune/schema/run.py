@@ -4,7 +4,7 @@ from typing import Literal
 
 from silotune.schema.base import Strict
 from silotune.schema.columns import Columns
-from silotune.schema.messages import Event
+from silotune.schema.messages import Enrolled, Event
 from silotune.schema.metrics import Metric, Scores, Spread
 from silotune.schema.settings import Mechanism, PowerDP
 from silotune.schema.spec import Recipe
@@ -61,6 +61,8 @@ class StrategyState(Strict):
     noise_factor: float = 1.0
     server_steps: int = 0
     retired: list[str] = []
+    members: dict[str, Enrolled] = {}
+    """What real sites last said of themselves, so that a run can resume while one of them is away."""
 
 
 class Progress(Strict):
@@ -124,6 +126,8 @@ class Summary(Strict):
     format: Literal[1] = 1
     status: Status
     error: str | None = None
+    waiting: str | None = None
+    """What a running job is waiting for, before its first round."""
     model: str
     task: str
     simulated: bool
@@ -144,6 +148,10 @@ class Summary(Strict):
     caveats: list[str] = []
     """What the guarantee does not cover in this run."""
     versions: dict[str, str] = {}
+    backbone: str | None = None
+    """The digest of the base model at the real sites."""
+    undelivered: list[str] = []
+    """Real sites that have not received the final adapter. Resuming the run sends it again."""
 
 
 class SiteEvaluation(Strict):

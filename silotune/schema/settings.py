@@ -125,6 +125,7 @@ class Server(Strict):
     timeout: Positive = Field(3600.0, description="Seconds to wait for the sites in each exchange.")
     evaluate_every: int = Field(1, ge=0, description="Rounds between evaluations at the sites; 0 for only at the end.")
     wire_dtype: Literal["float32", "float16"] = Field("float32", description="Type in which updates leave the sites.")
+    secure_sum: bool = Field(False, description="Sites mask their updates, so that the server sees only their sum.")
 
 
 class Feedback(Strict):

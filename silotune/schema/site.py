@@ -1,5 +1,6 @@
 """A hospital's site.toml: where its data is, and what it permits. The defaults are the strict ones."""
 
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
@@ -7,6 +8,9 @@ from pydantic import Field, model_validator
 from silotune.schema.audit import Canaries
 from silotune.schema.base import Count, Delta, Epsilon, Name, Strict
 from silotune.schema.columns import Columns
+from silotune.schema.deployment import Address
+from silotune.schema.files import full_path
+from silotune.schema.messages import RosterKey
 from silotune.schema.settings import Compute, Mechanism, Release
 from silotune.schema.spec import JobSpec
 
@@ -48,18 +52,44 @@ class Policy(Strict):
     max_rank: Count = Field(64, description="Largest LoRA rank.")
     max_steps: Count = Field(10_000, description="Most steps in one job.")
     max_length: Count = Field(4096, description="Most tokens in one example or generated answer.")
+    approval: Literal["manual", "automatic"] = Field(
+        "manual", description="`manual`: each run of a job waits for `silotune site approve`."
+    )
+    approve_up_to: Epsilon | None = Field(None, description="DP-SGD jobs with at most this epsilon need no approval.")
+    require_secure_sum: bool = Field(False, description="Refuse jobs that show the server this site's own update.")
+    min_cohort: int = Field(3, ge=2, description="Fewest sites in a secure sum, this one included.")
+
+
+class Connection(Strict):
+    """Where `silotune site start` connects."""
+
+    address: Address = Field(description="The federation's gateway, as `host:port`.")
+    ca: str = Field("ca.crt", description="The certificate of the federation's CA. No other is trusted.")
+    proxy: str | None = Field(
+        None, pattern=r"^https?://\S+$", description="An outbound HTTP proxy; `HTTPS_PROXY` applies if unset."
+    )
 
 
 class Site(Strict):
     format: Literal[1] = Field(1, description="Version of this format.")
     name: Name = Field(description="The name by which jobs know this site.")
     ledger: str = Field("ledger.sqlite", description="The record of all that was spent.")
+    log: str | None = Field(None, description="The log of all that left; beside the ledger if unset.")
+    keys: str = Field("keys", description="Folder of the site's private keys.")
+    adapters: str = Field("adapters", description="Folder for the final adapters that the site receives.")
+    log_causes: bool = Field(False, description="Log the text of errors, which may quote records. Simulations do.")
+    roster: dict[Name, RosterKey] = Field({}, description="`{site = key}`: the other sites' keys, for a secure sum.")
     model_folders: dict[str, str] = Field({}, description="`{id = folder}`, for models that are held locally.")
     scorer_paths: dict[str, str] = Field({}, description="`{scorer = path}`: a local folder, or a Detoxify checkpoint.")
+    connection: Connection | None = None
     policy: Policy
     populations: dict[Name, Population]
     datasets: dict[Name, Dataset]
     compute: Compute = Compute()
+
+    def model_source(self, model: str, folder: Path) -> str:
+        """The id or folder to load for a job's model. `folder` is the site file's."""
+        return str(full_path(self.model_folders[model], folder)) if model in self.model_folders else model
 
     @model_validator(mode="after")
     def _populations_exist(self) -> Self:

@@ -1,5 +1,7 @@
 """The part of a job that every site is sent. It holds no path to anyone's data."""
 
+import hashlib
+import json
 from typing import Literal, Self
 
 from pydantic import Field, model_validator
@@ -9,6 +11,9 @@ from silotune.schema.columns import Task
 from silotune.schema.errors import nearest
 from silotune.schema.metrics import Scoring
 from silotune.schema.settings import Defences, Lora, Privacy, Server, Training
+
+SHORT = 24
+"""Digits of a job's digest that are shown, and that name it."""
 
 
 class Recipe(Strict):
@@ -27,6 +32,10 @@ class Recipe(Strict):
     defences: Defences = Defences()
     server: Server = Server()
     evaluation: Scoring = Scoring()
+
+    def recipe(self) -> "Recipe":
+        """Without the keys of a subclass."""
+        return Recipe(**{key: getattr(self, key) for key in Recipe.model_fields})
 
     @model_validator(mode="after")
     def _fits_the_mode(self) -> Self:
@@ -75,3 +84,8 @@ class JobSpec(Recipe):
     """The most times that a site is asked for scores."""
     trains_a: bool = True
     """False where the sites train, and send back, only LoRA's B and the head."""
+
+    @property
+    def digest(self) -> str:
+        """What a site approves. It changes with any value, and not with the order of a table's keys."""
+        return hashlib.sha256(json.dumps(self.model_dump(mode="json"), sort_keys=True).encode()).hexdigest()

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from silotune.schema.audit import Audit
 from silotune.schema.base import Epsilon, Name, Strict
-from silotune.schema.metrics import Metric, Spread
+from silotune.schema.metrics import Metric, Scores, Spread
 from silotune.schema.settings import Strategy
 
 MEAN = "(mean)"
@@ -90,3 +90,19 @@ class Trial(Strict):
     """Of the job and its data, so that a changed job is not mistaken for a finished one."""
     samples: dict[str, dict[str, list[float | None]]]
     """By site and metric: the score, and then the score on each resampling of the site's units."""
+
+
+class OwnArm(Strict):
+    metrics: Scores
+    federated_minus_this: Estimate | None
+    federated_is: Verdict | None
+
+
+class OwnComparison(Strict):
+    """What `silotune site evaluate` writes. The figures are exact, and stay at the site."""
+
+    format: Literal[1] = 1
+    site: str
+    metric: Metric
+    arms: dict[str, OwnArm]
+    scorers: dict[str, str]

@@ -7,16 +7,12 @@ from dataclasses import replace
 import safetensors.numpy
 from flwr.serverapp import Grid
 
-from silotune.data.cells import fold
-from silotune.data.template import parse_template
-from silotune.schema.columns import Columns
-from silotune.schema.errors import RunError, SilotuneError
+from silotune.data.inputs import input_columns
+from silotune.schema.errors import InputError, RunError, SilotuneError
 from silotune.schema.files import save_json, write_atomically
-from silotune.schema.job import Job
 from silotune.schema.metrics import Scores
 from silotune.schema.progress import watcher
 from silotune.schema.run import AdapterInfo, Manifest, Progress, Status, Summary
-from silotune.schema.spec import Recipe
 from silotune.server_app.board import round_log
 from silotune.server_app.card import model_card
 from silotune.server_app.checkpoint import Checkpoint
@@ -24,14 +20,18 @@ from silotune.server_app.folder import RunFolder
 from silotune.server_app.rounds import Rounds
 from silotune.server_app.setup import Setup
 from silotune.server_app.summary import summarise
-from silotune.strategies import DomainDPFedAvg, FedPower, FedSVD, FFALoRA, PowerDP, SiteFedAvg
+from silotune.strategies import DomainDPFedAvg, FedPower, FedSVD, FFALoRA, PowerDP, SiteFedAvg, wire
+from silotune.strategies.enrolment import backbone_of
+from silotune.strategies.records import Records
 from silotune.training.adapter import save_adapter
+from silotune.training.identity import backbone_digest
 
 
 class Run:
-    def __init__(self, grid: Grid, setup: Setup, folder: RunFolder, manifest: Manifest) -> None:
+    def __init__(self, grid: Grid, setup: Setup, folder: RunFolder, manifest: Manifest, records: Records) -> None:
         self._grid, self._job, self._folder, self._manifest = grid, setup.job, folder, manifest
         self._strategy = _strategy(setup, folder, manifest.run)
+        self._strategy.roster.records = records
         self._validator = setup.validator
         self._rounds = Rounds(grid, self._strategy, setup.validator)
         saved = folder.checkpoint.exists()
@@ -51,8 +51,18 @@ class Run:
             self._save_summary("failed", cause)
             raise
 
+    def deliver_again(self, summary: Summary) -> Summary:
+        """Send a finished run's adapter to the sites that missed it."""
+        weights = wire.to_record(self._checkpoint.best or self._checkpoint.weights)
+        missed = self._strategy.deliver(self._grid, weights, summary.undelivered)
+        summary = summary.model_copy(update={"undelivered": missed})
+        save_json(self._folder.summary, summary)
+        return summary
+
     def _train(self) -> None:
-        self._strategy.enrol(self._grid)
+        self._strategy.enrol(self._grid, self._waiting)
+        self._save_summary("running")
+        self._check_backbone()
         self._check_feedback()
         watcher().started(self._strategy.spec, self._checkpoint.progress.history)
         if not self._checkpoint.progress.history and self._job.scores_its_start:
@@ -73,11 +83,20 @@ class Run:
                 self._save_summary("running")
                 watcher().finished_round(checkpoint.progress.history[-1])
 
+    def _waiting(self, what: str) -> None:
+        watcher().waiting(what)
+        self._save_summary("running", waiting=what)
+
+    def _check_backbone(self) -> None:
+        theirs = backbone_of(self._strategy.members)
+        if self._validator and theirs and theirs != backbone_digest(self._job.model):
+            raise InputError(f"The server's copy of '{self._job.model}' is not the sites'. Use the same files.")
+
     def _check_feedback(self) -> None:
         feedback = self._job.feedback
         if not feedback or feedback.source != "sites":
             return
-        scoring = [member.enrolled for member in self._strategy.members.values() if member.enrolled.evaluates]
+        scoring = [member for member in self._strategy.members.values() if member.evaluates]
         if not scoring:
             raise RunError("[feedback] needs the sites' scores, and no site releases any. Use a validation file.")
         noisy = all(site.account and site.account.score_noise for site in scoring)
@@ -88,11 +107,11 @@ class Run:
         checkpoint, folder = self._checkpoint, self._folder
         progress = checkpoint.progress
         if not any(site.steps and not site.dropped for result in progress.history for site in result.sites.values()):
-            raise RunError("No site had any budget left, so nothing was trained. Start a new run.")
+            raise RunError("No round had a usable update, for want of budget or of sites. Start a new run.")
         weights = checkpoint.best or checkpoint.weights
         chosen = progress.history[(progress.best_round or len(progress.history)) - 1]
         scores = {name: site.metrics for name, site in chosen.sites.items() if site.metrics}
-        expected = sum(member.enrolled.evaluates for member in self._strategy.members.values())
+        expected = sum(member.evaluates for member in self._strategy.members.values())
         if chosen.round < self._job.rounds or len(scores) < expected:
             scores |= self._rounds.evaluate(chosen.round, weights, final=True)
         ending = {
@@ -104,10 +123,14 @@ class Run:
         partial = folder.adapter.with_name(".adapter.partial")
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
-        save_adapter(partial, _adapter_info(self._job, self._manifest.run), weights)
+        columns = input_columns(self._job.first_columns)
+        save_adapter(partial, AdapterInfo(recipe=self._job.recipe(), columns=columns, run=self._manifest.run), weights)
         (partial / "README.md").write_text(model_card(self._job, summary), encoding="utf-8")
         shutil.rmtree(folder.adapter, ignore_errors=True)
         partial.rename(folder.adapter)
+        if not self._manifest.simulated:
+            missed = self._strategy.deliver(self._grid, wire.to_record(weights))
+            summary = summary.model_copy(update={"undelivered": missed})
         folder.write_report(summary)
         save_json(folder.summary, summary)
         return summary
@@ -115,11 +138,12 @@ class Run:
     def _summary(self, status: Status, scores: Mapping[str, Scores]) -> Summary:
         return summarise(self._job, self._manifest, self._strategy, self._checkpoint.progress, scores, status)
 
-    def _save_summary(self, status: Status, error: str | None = None) -> None:
+    def _save_summary(self, status: Status, error: str | None = None, waiting: str | None = None) -> None:
         history = self._checkpoint.progress.history
         latest = {name: site.metrics for result in history for name, site in result.sites.items() if site.metrics}
         write_atomically(self._folder.metrics, "".join(f"{result.model_dump_json()}\n" for result in history).encode())
-        save_json(self._folder.summary, self._summary(status, latest).model_copy(update={"error": error}))
+        summary = self._summary(status, latest).model_copy(update={"error": error, "waiting": waiting})
+        save_json(self._folder.summary, summary)
 
 
 def _strategy(setup: Setup, folder: RunFolder, run: str) -> SiteFedAvg:
@@ -130,14 +154,3 @@ def _strategy(setup: Setup, folder: RunFolder, run: str) -> SiteFedAvg:
         return SiteFedAvg(setup.spec, run=run, simulated=simulated)
     kind = {each.name: each for each in (DomainDPFedAvg, FedPower, FFALoRA, FedSVD)}[job.strategy]
     return kind(setup.spec, job.feedback, run=run, simulated=simulated)
-
-
-def _adapter_info(job: Job, run: str) -> AdapterInfo:
-    """Of the column keys, only those that say how to read an input."""
-    inputs = job.first_columns.model_dump(include={"text", "text_pair", "prompt", "messages"}, exclude_unset=True)
-    # A map on another column, the unit's above all, may hold identifiers.
-    read = {fold(name) for key in inputs.keys() - {"messages"} for name in parse_template(inputs[key], key).columns}
-    inputs["map"] = {column: values for column, values in job.first_columns.map.items() if fold(column) in read}
-    return AdapterInfo(
-        recipe=Recipe(**{key: getattr(job, key) for key in Recipe.model_fields}), columns=Columns(**inputs), run=run
-    )

@@ -9,7 +9,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from silotune.eval.report import run_report
+from silotune.privacy.keys import make_roster_key
 from silotune.privacy.ledger import Ledger
+from silotune.privacy.secure_sum import public_key
 from silotune.schema.audit import Audit
 from silotune.schema.errors import InputError
 from silotune.schema.files import (
@@ -120,10 +122,14 @@ class RunFolder:
         simulation = setup.simulation
         self.checkpoint.parent.mkdir()
         write_atomically(self.job, job_toml(setup.job).encode())
+        roster = {}
+        for name, site in simulation.sites.items():
+            self.site_file(name).parent.mkdir(parents=True)
+            if setup.job.server.secure_sum:
+                roster[name] = public_key(make_roster_key(self.site_file(name).with_name(site.keys)))
         for name, site in simulation.sites.items():
             file = self.site_file(name)
-            file.parent.mkdir(parents=True)
-            save_toml(file, site)
+            save_toml(file, site.model_copy(update={"roster": roster}))
             for rows_file, rows in simulation.rows[name].items():
                 write_atomically(file.with_name(rows_file), rows.model_dump_json().encode())
             Ledger.create(file.with_name(site.ledger))
@@ -150,8 +156,8 @@ class RunFolder:
             )
         self.check_data(setup.digests, "Restore it, or start a new run.")
         # A run may go on with other hardware settings, after running out of memory for instance.
-        for name in setup.simulation.sites:
+        for name, site in setup.simulation.sites.items():
             file = self.site_file(name)
-            local = {"compute": job.compute, "scorer_paths": job.scorer_paths}
+            local = {"compute": job.compute, "scorer_paths": job.scorer_paths, "policy": site.policy}
             save_toml(file, load_toml(file, Site).model_copy(update=local))
         return manifest

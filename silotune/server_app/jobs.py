@@ -31,6 +31,21 @@ def load_job(path: str | Path, data_root: str | Path | None = None, overrides: I
     return Job.model_validate(document)
 
 
+def at_real_sites(job: Job) -> Job:
+    """The job without the files of its simulated sites, for which the real ones have their own."""
+    for key in ("holdout", "canaries", "pooled"):
+        if getattr(job, key):
+            raise InputError(f"`{key}` is for simulations. Remove it, or unset it with --set {key}=.")
+    if not job.sites:
+        raise InputError("[split] makes up sites, and real ones need names. Add a [sites.NAME] table for each.")
+    document = as_document(job)
+    document.pop("split", None)
+    for site in document["sites"].values():
+        for key in ("train", "test"):
+            site.pop(key, None)
+    return Job.model_validate(document)
+
+
 def job_toml(job: Job) -> str:
     return tomli_w.dumps(as_document(job))
 

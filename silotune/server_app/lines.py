@@ -14,6 +14,9 @@ class LineWatcher(Watcher):
     def comparing(self, run: str) -> None:
         print(run, flush=True)
 
+    def waiting(self, what: str) -> None:
+        print(what, flush=True)
+
     def finished_round(self, result: Round) -> None:
         parts = [f"{name}: {site_state(site)}" for name, site in list(result.sites.items())[:_LISTED]]
         if len(result.sites) > _LISTED:
@@ -49,6 +52,8 @@ def notes(summary: Summary) -> list[str]:
     lines += [f"{name} spent its budget and retired in round {number}." for name, number in retired.items()][:_LISTED]
     if summary.server_noise and summary.trust:
         lines.append(summary.trust)
+    if summary.undelivered:
+        lines.append(f"The adapter has not reached {', '.join(summary.undelivered)}. Resume the run to send it again.")
     return lines + shared_lines(summary.shared_records) + summary.caveats
 
 

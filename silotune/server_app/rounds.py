@@ -11,6 +11,7 @@ from silotune.schema.run import Progress, Round, SiteRound
 from silotune.server_app.checkpoint import Checkpoint
 from silotune.server_app.validation import Validator
 from silotune.strategies import SiteFedAvg, wire
+from silotune.strategies.exchange import send
 from silotune.training.architecture import Weights
 
 
@@ -24,8 +25,8 @@ class Rounds:
         done = len(progress.history)
         if done >= self._strategy.spec.rounds:
             return None
-        if set(progress.strategy.retired) == set(self._strategy.spec.budgets):
-            return "every site has spent its budget"
+        if reason := self._strategy.is_over():
+            return reason
         patience = self._validator and self._validator.patience
         if patience and done - (progress.best_round or 0) >= patience:
             return f"the validation score has not improved for {patience} rounds"
@@ -36,7 +37,7 @@ class Rounds:
         strategy, progress = self._strategy, checkpoint.progress
         number, noise_factor, began = len(progress.history) + 1, strategy.noise_factor, time.monotonic()
         messages = strategy.configure_train(number, wire.to_record(checkpoint.weights), ConfigRecord(), self._grid)
-        replies = list(self._grid.send_and_receive(messages, timeout=self._timeout)) if messages else []
+        replies = send(self._grid, messages, self._timeout)
         received = time.monotonic()
         arrays, _ = strategy.aggregate_train(number, replies)
         server_seconds = round(time.monotonic() - received, 4)
@@ -73,9 +74,7 @@ class Rounds:
         messages = strategy.configure_evaluate(
             number, wire.to_record(weights), ConfigRecord({"final": final}), self._grid
         )
-        strategy.aggregate_evaluate(
-            number, self._grid.send_and_receive(messages, timeout=self._timeout) if messages else []
-        )
+        strategy.aggregate_evaluate(number, send(self._grid, messages, self._timeout))
         return strategy.scores
 
     def _improves(self, validation: Scores, progress: Progress) -> bool:

@@ -123,6 +123,7 @@ def _site(job: Job, name: str, parts: dict[str, Share]) -> Site:
         scorers=list(scoring.scorers().values()),
         arithmetic="batched",
         full_fine_tuning=job.training.mode == "full",
+        approval="automatic",
         max_rank=job.lora.rank,
         max_steps=job.rounds * job.training.local_steps,
         max_length=max(job.training.max_length, scoring.max_new_tokens),
@@ -130,6 +131,7 @@ def _site(job: Job, name: str, parts: dict[str, Share]) -> Site:
     return Site(
         format=1,
         name=name,
+        log_causes=True,
         scorer_paths=job.scorer_paths,
         policy=policy,
         populations=populations,

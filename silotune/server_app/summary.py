@@ -10,6 +10,7 @@ from silotune.schema.job import Job
 from silotune.schema.metrics import Scores
 from silotune.schema.run import Manifest, Progress, SiteSummary, Status, Summary
 from silotune.strategies import SiteFedAvg
+from silotune.strategies.enrolment import backbone_of, exposed
 
 
 def summarise(
@@ -17,8 +18,7 @@ def summarise(
 ) -> Summary:
     history = progress.history
     sites = {}
-    for name, member in strategy.members.items():
-        enrolled = member.enrolled
+    for name, enrolled in strategy.members.items():
         rounds = {result.round: result.sites[name] for result in history if name in result.sites}
         steps = sum(each.steps for each in rounds.values())
         early = steps < strategy.spec.site_rounds * job.training.local_steps
@@ -34,6 +34,7 @@ def summarise(
             initial_metrics=progress.initial.get(name),
             privacy=guarantee(job.privacy, enrolled.unit, job.budget(name), strategy.accounts[name]),
         )
+    batched = [name for name, member in strategy.members.items() if member.batched]
     return Summary(
         status=status,
         model=job.model,
@@ -50,7 +51,8 @@ def summarise(
         shared_records=manifest.shared_records,
         trust=trust(job.privacy),
         server_noise=strategy.server_noise(),
-        caveats=caveats(job, manifest, sites, [name for name, m in strategy.members.items() if m.enrolled.batched]),
+        caveats=caveats(job, manifest, sites, batched) + exposed(strategy.spec, strategy.members),
+        backbone=backbone_of(strategy.members),
         versions=versions(),
     )
 
@@ -66,8 +68,8 @@ def caveats(job: Job, manifest: Manifest, sites: Mapping[str, SiteSummary], batc
     found, at_server = [], job.privacy.mechanism == "powerdp"
     if not manifest.simulated:
         found.append(
-            "The guarantee needs each site to have run Silotune's own code, with its ledger intact. A stock Flower "
-            "SuperNode runs whatever code the operator sends."
+            "The guarantee needs each site to have run Silotune's own code, with its ledger intact. `silotune site "
+            "start` sees to the first; a plain Flower SuperNode runs whatever code the operator sends."
         )
     if batched and not at_server:
         who = "Simulated sites" if manifest.simulated else f"Some sites ({', '.join(batched)})"

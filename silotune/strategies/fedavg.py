@@ -2,10 +2,9 @@
 
 import logging
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
-from typing import ClassVar
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar
 
-import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
@@ -14,20 +13,19 @@ from silotune.eval.fairness import spreads
 from silotune.schema import settings
 from silotune.schema.combinations import conflict
 from silotune.schema.errors import InputError, RunError
-from silotune.schema.messages import Account, Evaluated, Request, Trained
+from silotune.schema.messages import Account, Attempt, Enrolled, Evaluated, Received, Request, Trained
 from silotune.schema.metrics import Scores
 from silotune.schema.run import ServerNoise, SiteRound, StrategyState
 from silotune.schema.spec import JobSpec
-from silotune.strategies import roster, wire
-from silotune.strategies.averaging import ServerOptimizer, Update, mean_update
-from silotune.strategies.exchange import Outcome, outcomes
+from silotune.strategies import enrolment, masked, wire
+from silotune.strategies.averaging import ServerOptimizer, Update, implausible, mean_update
+from silotune.strategies.cohorts import Cohorts, willing
+from silotune.strategies.exchange import Outcome, reasons, send
+from silotune.strategies.roster import Roster, scheduled
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.weights import a_matrices, digest_of, initial_weights, mismatch, shapes_of
 
 log = logging.getLogger(__name__)
-
-# No adapter's weight moves this far in a round, and a change that does would overflow whatever used it.
-_LARGEST_CHANGE = 1e4
 
 
 class SiteFedAvg(Strategy):
@@ -45,7 +43,8 @@ class SiteFedAvg(Strategy):
         self.spec = spec.model_copy(update={"trains_a": self.name not in settings.FROZEN_A})
         self.run = run or uuid.uuid4().hex
         self.architecture = Architecture.of(spec)
-        self.members: dict[str, roster.Member] = {}
+        self.roster = Roster(self.spec, simulated or {})
+        self.members: dict[str, Enrolled] = {}
         self.accounts: dict[str, Account | None] = {}
         self.retired: set[str] = set()
         self.noise_factor = 1.0
@@ -53,42 +52,51 @@ class SiteFedAvg(Strategy):
         """What each site did in the latest round."""
         self.scores: dict[str, Scores] = {}
         """What each site released in the latest evaluation."""
-        self._simulated = simulated or {}
+        self._simulated = bool(simulated)
+        self._known: Mapping[str, Enrolled] = {}
+        self._grid: Grid | None = None
+        self._cohorts = Cohorts(self.spec, self.roster)
         self._optimizer = ServerOptimizer(spec.server)
-        self._sent: dict[str, Message] = {}
         self._weights: Weights = {}
         self._update_shapes = shapes_of(self.architecture, self.spec.trains_a)
 
     def initial_arrays(self) -> ArrayRecord:
         return wire.to_record(initial_weights(self.architecture, self.spec.seed))
 
-    def enrol(self, grid: Grid) -> None:
-        """Done before the first round unless you call it sooner."""
+    def enrol(self, grid: Grid, waiting: Callable[[str], None] = log.warning) -> None:
+        """Done before the first round unless you call it sooner. `waiting` hears what holds it up."""
         if not self.members:
-            self.members = roster.enrol(grid, Request(run=self.run, spec=self.spec), self._simulated)
-            self.accounts = {name: member.enrolled.account for name, member in self.members.items()}
+            self.members = enrolment.enrol(grid, self.roster, self._request(), self._known, waiting)
+            self.accounts = {name: member.account for name, member in self.members.items()}
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         self.enrol(grid)
-        self._weights = wire.to_weights(arrays)
-        names = roster.scheduled(self.spec, list(self.members), server_round)
-        return self._ask(MessageType.TRAIN, [name for name in names if name not in self.retired], server_round, arrays)
+        self._grid, self._weights = grid, wire.to_weights(arrays)
+        names = [name for name in scheduled(self.spec, list(self.members), server_round) if name not in self.retired]
+        least = max([self._quorum(len(names)), *(self.members[name].min_cohort or 0 for name in names)])
+        self.roster.wait_for(grid, names, min(least, len(names)), self.spec.server.timeout)
+        if self.spec.server.secure_sum:
+            return self._ask_to_mask(
+                grid, server_round, self._cohorts.first(grid, self._request(), names, self.members)
+            )
+        return self._ask(grid, MessageType.TRAIN, names, arrays, round=server_round)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        self.report, updates = {}, []
-        for name, outcome in outcomes(self._sent, replies).items():
-            self.report[name] = result = self._take(name, outcome)
+        self.report = {}
+        updates = self._updates(self.roster.read(replies))
+        if self.spec.server.secure_sum:
+            usable = self._summed(server_round, updates)
+        else:
+            self._check_quorum(server_round, len(updates))
+            usable = list(updates.values())
+        for name, result in self.report.items():
             if result.dropped:
                 log.warning("Round %d goes without site '%s': %s.", server_round, name, result.dropped)
-            elif result.steps:
-                enrolled = self.members[name].enrolled
-                updates.append(Update(outcome.tensors, enrolled.size, [x in enrolled.labels for x in self.spec.labels]))
-        self._check_quorum(server_round, len(updates))
-        weights = self.combine(server_round, self._weights, updates) if updates else None
+        weights = self.combine(server_round, self._weights, usable) if usable else None
         return None if weights is None else wire.to_record(weights), self._round_metrics()
 
     def combine(self, server_round: int, weights: Weights, updates: Sequence[Update]) -> Weights | None:
@@ -101,18 +109,38 @@ class SiteFedAvg(Strategy):
         every = self.spec.server.evaluate_every
         final = bool(config.get("final")) or server_round == self.spec.rounds
         due = final or (every and server_round % every == 0)
-        names = [name for name, member in self.members.items() if due and member.enrolled.evaluates]
-        return self._ask(MessageType.EVALUATE, names, server_round, arrays, final)
+        names = [name for name, member in self.members.items() if due and member.evaluates]
+        return self._ask(grid, MessageType.EVALUATE, names, arrays, round=server_round, final=final)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         self.scores = {}
-        for name, outcome in outcomes(self._sent, replies).items():
+        for name, outcome in self.roster.read(replies).items():
             if isinstance(outcome.answer, Evaluated):
                 self.scores[name] = outcome.answer.scores
                 self.accounts[name] = outcome.answer.account or self.accounts[name]
             else:
                 log.warning("Round %d has no score from site '%s': %s.", server_round, name, outcome.fault)
         return MetricRecord({metric: spread.mean for metric, spread in spreads(self.scores).items()}) or None
+
+    def deliver(self, grid: Grid, arrays: ArrayRecord, names: Sequence[str] | None = None) -> list[str]:
+        """Send the final weights to these sites, or to all. Returns those that did not take them."""
+        self.enrol(grid)
+        kind, missed = f"{MessageType.QUERY}.{wire.DELIVER}", []
+        messages = self._ask(grid, kind, list(self.members) if names is None else names, arrays)
+        for name, outcome in self.roster.read(send(grid, messages, self.spec.server.timeout)).items():
+            if not isinstance(outcome.answer, Received):
+                log.warning("Site '%s' has not got the adapter: %s.", name, outcome.fault)
+                missed.append(name)
+        return missed
+
+    def is_over(self) -> str | None:
+        """Why no further round can be trained, if none can."""
+        able = {name: member for name, member in self.members.items() if name not in self.retired}
+        if not able:
+            return "every site has spent its budget"
+        if self.spec.server.secure_sum and not willing(able, list(able)):
+            return "too few sites have budget left for a secure sum"
+        return None
 
     def summary(self) -> None:
         log.info("%s with %s over %d sites.", type(self).__name__, self.spec.privacy.mechanism, len(self.spec.budgets))
@@ -126,13 +154,20 @@ class SiteFedAvg(Strategy):
 
     def state(self) -> tuple[StrategyState, Weights]:
         optimizer = self._optimizer
+        members = {
+            name: each.model_copy(update={"account": self.accounts[name]}) for name, each in self.members.items()
+        }
         state = StrategyState(
-            noise_factor=self.noise_factor, server_steps=optimizer.steps, retired=sorted(self.retired)
+            noise_factor=self.noise_factor,
+            server_steps=optimizer.steps,
+            retired=sorted(self.retired),
+            members={} if self._simulated else members,
         )
         return state, optimizer.moments
 
     def restore(self, state: StrategyState, tensors: Weights) -> None:
         self.noise_factor, self.retired = state.noise_factor, set(state.retired)
+        self._known = state.members
         self._optimizer = ServerOptimizer(self.spec.server, state.server_steps, tensors)
 
     def _check(self, spec: JobSpec) -> None:
@@ -146,8 +181,7 @@ class SiteFedAvg(Strategy):
             raise InputError(f"The job does not suit {own}: {reason}")
 
     def _averaged(self, weights: Weights, updates: Sequence[Update]) -> Weights:
-        head = {slot.name for slot in self.architecture.slots if slot.kind == "head"}
-        return self._optimizer.apply(weights, mean_update(updates, head))
+        return self._optimizer.apply(weights, mean_update(updates, self.architecture.head_tensors))
 
     def _round_metrics(self) -> MetricRecord:
         used = sum(bool(site.steps and not site.dropped) for site in self.report.values())
@@ -163,18 +197,29 @@ class SiteFedAvg(Strategy):
             return arrays, None
         return ArrayRecord({name: array for name, array in arrays.items() if name not in seeded}), digest_of(seeded)
 
-    def _ask(self, kind: str, names: list[str], round_: int, arrays: ArrayRecord, final: bool = False) -> list[Message]:
+    def _request(self, **fields: Any) -> Request:
+        return Request(run=self.run, spec=self.spec, backbone=enrolment.backbone_of(self.members), **fields)
+
+    def _ask(self, grid: Grid, kind: str, names: Sequence[str], arrays: ArrayRecord, **fields: Any) -> list[Message]:
         arrays, seeded_a = self._without_seeded_a(arrays)
-        request = Request(
-            run=self.run, spec=self.spec, round=round_, noise_factor=self.noise_factor, final=final, seeded_a=seeded_a
-        )
-        self._sent = {name: self.members[name].address.message(kind, request, arrays) for name in names}
-        return list(self._sent.values())
+        request = self._request(noise_factor=self.noise_factor, seeded_a=seeded_a, **fields)
+        return self.roster.messages(grid, kind, request, names, arrays)
+
+    def _updates(self, outcomes: Mapping[str, Outcome]) -> dict[str, Update]:
+        """Those that are usable. Every outcome goes into `report`."""
+        updates = {}
+        for name, outcome in outcomes.items():
+            self.report[name] = result = self._take(name, outcome)
+            if result.steps and not result.dropped:
+                member = self.members[name]
+                updates[name] = Update(outcome.tensors, member.size, [x in member.labels for x in self.spec.labels])
+        return updates
 
     def _take(self, name: str, outcome: Outcome) -> SiteRound:
-        answer, sent = outcome.answer, wire.tensor_bytes(self._sent[name].content)
+        answer, earlier = outcome.answer, self.report.get(name, SiteRound())
+        down, up = earlier.bytes_down + self.roster.bytes_sent(name), earlier.bytes_up + outcome.tensor_bytes
         if not isinstance(answer, Trained):
-            return SiteRound(dropped=outcome.fault, bytes_down=sent)
+            return SiteRound(dropped=outcome.fault, bytes_down=down, bytes_up=up)
         self.accounts[name] = answer.account or self.accounts[name]
         if answer.retired:
             self.retired.add(name)
@@ -183,21 +228,42 @@ class SiteFedAvg(Strategy):
             dropped=self._fault_in(outcome.tensors) if answer.steps or not answer.retired else None,
             retired=answer.retired,
             budget_used=answer.account.budget_used if answer.account else None,
-            bytes_down=sent,
-            bytes_up=outcome.tensor_bytes,
+            bytes_down=down,
+            bytes_up=up,
         )
 
     def _fault_in(self, change: Weights) -> str | None:
-        if fault := mismatch(change, self._update_shapes):
-            return fault
-        huge = any(np.abs(value).max() > _LARGEST_CHANGE for value in change.values())
-        return f"it moved a weight by more than {_LARGEST_CHANGE:g}" if huge else None
+        if self.spec.server.secure_sum:
+            return masked.misshapen(change, self._update_shapes, len(self.spec.labels))
+        return mismatch(change, self._update_shapes) or implausible(change)
+
+    def _ask_to_mask(self, grid: Grid, round_: int, attempt: Attempt) -> list[Message]:
+        arrays = wire.to_record(self._weights)
+        return self._ask(grid, MessageType.TRAIN, list(attempt.cohort), arrays, round=round_, attempt=attempt)
+
+    def _summed(self, round_: int, updates: dict[str, Update]) -> list[Update]:
+        """The round's secure sum as one update, after as many more attempts as dropouts call for."""
+        assert self._grid is not None
+        cohorts = self._cohorts
+        self.report |= {name: SiteRound(dropped=fault) for name, fault in cohorts.left_out.items()}
+        while True:
+            self._check_quorum(round_, len(updates))
+            if updates and updates.keys() == cohorts.attempt.cohort.keys():
+                return [masked.unmask(list(updates.values()), self._update_shapes, self.architecture.head_tensors)]
+            attempt = cohorts.again(round_, list(updates), self.report)
+            lost = {"dropped": "another site left the secure sum, which could not be repeated with this one"}
+            for name in updates.keys() - (attempt.cohort if attempt else ()):
+                self.report[name] = self.report[name].model_copy(update=lost)
+            if attempt is None:
+                return []
+            messages = self._ask_to_mask(self._grid, round_, attempt)
+            updates = self._updates(self.roster.read(send(self._grid, messages, self.spec.server.timeout)))
+
+    def _quorum(self, able: int) -> int:
+        return min(self.spec.server.quorum or able // 2 + 1, able)
 
     def _check_quorum(self, round_: int, usable: int) -> None:
         """A site whose budget is spent has left in good order, and no longer counts."""
-        faults = {name: result.dropped for name, result in self.report.items() if result.dropped}
-        able = usable + len(faults)
-        quorum = min(self.spec.server.quorum or able // 2 + 1, able)
+        quorum = self._quorum(usable + sum(bool(result.dropped) for result in self.report.values()))
         if usable < quorum:
-            reasons = " ".join(f"Site '{name}': {fault}." for name, fault in list(faults.items())[:3])
-            raise RunError(f"Round {round_} has {usable} usable updates and needs {quorum}. {reasons}")
+            raise RunError(f"Round {round_} has {usable} usable updates and needs {quorum}. {reasons(self.report)}")

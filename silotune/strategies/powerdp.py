@@ -65,12 +65,12 @@ class PowerDP(SiteFedAvg):
 
     def combine(self, server_round: int, weights: Weights, updates: Sequence[Update]) -> Weights | None:
         # The sites have paid for these updates to be released once. No later call may find them again.
-        self._sent = {}
+        self.roster.forget()
         plan = self._budget.charge(server_round, self.accounts.values())
         if plan is None:
             self.retired = set(self.members)
             return None
-        labels = [member.enrolled.labels for member in self.members.values()]
+        labels = [member.labels for member in self.members.values()]
         supervisors = [sum(label in held for held in labels) for label in self.spec.labels]
         mean = clipped_mean(weights, updates, self._factors(), plan)
         result = private_step(mean, plan, supervisors, self.spec.server.learning_rate or 1.0)

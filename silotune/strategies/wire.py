@@ -10,6 +10,9 @@ from silotune.training.architecture import Weights
 
 Body = TypeVar("Body", bound=BaseModel)
 
+DELIVER = "deliver"
+"""The action of the query that brings a site the final adapter."""
+
 _BODY, _TENSORS = "silotune", "arrays"
 
 
@@ -23,11 +26,15 @@ def pack(body: BaseModel, tensors: ArrayRecord | None = None) -> RecordDict:
 def unpack(content: RecordDict, schema: type[Body]) -> tuple[Body, Weights]:
     """Raises `ValueError` for whatever is malformed. The other side may be anyone."""
     try:
-        text = content.config_records[_BODY]["json"]
         tensors = to_weights(content.array_records.get(_TENSORS, ArrayRecord()))
     except Exception as error:
         raise ValueError("not a Silotune message") from error
-    return schema.model_validate_json(text if isinstance(text, str) else ""), tensors
+    return body(content, schema), tensors
+
+
+def body(content: RecordDict, schema: type[Body]) -> Body:
+    text = content.config_records.get(_BODY, ConfigRecord()).get("json")
+    return schema.model_validate_json(text if isinstance(text, str) else "")
 
 
 def to_record(weights: Weights) -> ArrayRecord:

@@ -81,22 +81,22 @@ def _with_means(sites: Mapping[str, Samples]) -> dict[_Key, np.ndarray]:
     return found
 
 
-def _estimate(samples: np.ndarray) -> Estimate:
+def estimate(samples: np.ndarray) -> Estimate:
     low, high = interval(samples) or (None, None)
     return Estimate(value=float(samples[0]), low=low, high=high)
 
 
 def _figure(key: str, samples: np.ndarray, seeds: np.ndarray, job: np.ndarray | None) -> Figure:
-    difference = None if job is None else _estimate(job - samples)
+    difference = None if job is None else estimate(job - samples)
     return Figure(
-        **_estimate(samples.clip(0, None if key == "loss" else 1)).model_dump(),
+        **estimate(samples.clip(0, None if key == "loss" else 1)).model_dump(),
         seeds=seeds.tolist(),
         job_minus_this=difference,
-        job_is=_verdict(difference, key) if difference else None,
+        job_is=verdict(difference, key) if difference else None,
     )
 
 
-def _verdict(difference: Estimate, metric: str) -> Verdict:
+def verdict(difference: Estimate, metric: str) -> Verdict:
     if difference.low is None or difference.high is None:
         return "no interval"
     if difference.low <= 0 <= difference.high:
@@ -108,10 +108,10 @@ def _gain_kept(name: str, pooled: Mapping[str, Mapping[_Key, np.ndarray]]) -> di
     kept = {}
     for metric in METRICS if name not in ("base", "non-private") else ():
         own, base, plain = (pooled.get(arm, {}).get((MEAN, metric)) for arm in (name, "base", "non-private"))
-        if own is None or base is None or plain is None or _verdict(_estimate(plain - base), metric) != "better":
+        if own is None or base is None or plain is None or verdict(estimate(plain - base), metric) != "better":
             continue
         with np.errstate(divide="ignore", invalid="ignore"):
-            kept[metric] = _estimate((own - base) / (plain - base))
+            kept[metric] = estimate((own - base) / (plain - base))
     return kept
 
 

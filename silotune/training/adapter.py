@@ -24,8 +24,9 @@ CHANGES = "weight_changes.safetensors"
 _PREFIX = "base_model.model."
 
 
-def save_adapter(folder: Path, info: AdapterInfo, weights: Weights) -> None:
-    architecture = Architecture.of(info.recipe)
+def save_adapter(folder: Path, info: AdapterInfo, weights: Weights, source: str | None = None) -> None:
+    """`source` is the base model's folder, where the recipe's name does not lead to it."""
+    architecture = Architecture.of(info.recipe, source)
     tensors = {name: torch.from_numpy(np.ascontiguousarray(value)) for name, value in weights.items()}
     tensors |= _untrained(architecture)
     file = folder / (CHANGES if architecture.full else TENSORS)

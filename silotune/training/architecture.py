@@ -99,6 +99,10 @@ class Architecture:
         raise InputError(f"The {self.config.model_type} classifier does not end in a linear layer. Use another model.")
 
     @cached_property
+    def head_tensors(self) -> frozenset[str]:
+        return frozenset(slot.name for slot in self.slots if slot.kind == "head")
+
+    @cached_property
     def fixed_modules(self) -> dict[str, float]:
         return fixed_modules(self.skeleton, self.head, self.mean_pooling) if self.head else {}
 

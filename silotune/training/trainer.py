@@ -8,6 +8,7 @@ import torch
 
 from silotune.privacy.plan import Plan
 from silotune.privacy.stream import SecureStream
+from silotune.schema.logs import trace
 from silotune.training.architecture import Weights
 from silotune.training.learner import Learner, Unit
 from silotune.training.optimizer import Optimizer, rate_factor
@@ -102,8 +103,8 @@ def _isolated_total(
     for unit in sample:
         try:
             total += _total(learner, flat, [unit], plan)
-        except Exception:
-            log.exception("A unit's gradient could not be computed, and counts as zero.")
+        except Exception as error:
+            log.error("A unit's gradient could not be computed, and counts as zero: %s", trace(error))
     return total
 
 

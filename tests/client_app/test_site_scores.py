@@ -88,7 +88,7 @@ def test_generated_text_never_leaves(tmp_path, model_of, monkeypatch, release):
     grid = jobs.Federation([generating_site(tmp_path, model_of("qwen2"), evaluation=release)])
     grid.run_job(generation_job(tmp_path, model_of("qwen2")), tmp_path / "run")
     assert said
-    assert '"rouge_l":' in grid.replies[-1].content["silotune"]["json"]
+    assert '"rouge_l":' in grid.replies[-2].content["silotune"]["json"]
     assert not [reply for reply in grid.replies if MARKER in str(reply.content["silotune"]) or reply.has_error()]
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and MARKER.encode() in path.read_bytes()]
 

@@ -116,7 +116,7 @@ def test_a_lost_or_damaged_ledger_stops_the_site_and_is_not_replaced(ledger, dam
         ledger.path.unlink()
     elif damage == "newer":
         with closing(sqlite3.connect(ledger.path)) as db:
-            db.execute("PRAGMA user_version = 2")
+            db.execute("PRAGMA user_version = 3")
     else:
         ledger.path.write_bytes(b"" if damage == "empty" else b"not a database" * 100)
     with pytest.raises(InputError, match="Restore the file"):

@@ -102,7 +102,7 @@ def test_strict_sites_are_never_asked_for_scores_and_no_path_is_sent(play, tmp_p
     jobs.write_notes(tmp_path / "public.csv")
     results = play(validation="public.csv", data={"text": "{note}", "label": "triage"})
     assert results[-1]["validation"]["accuracy"] > 0
-    assert {message.metadata.message_type for message in play.grid.requests} == {"query", "train"}
+    assert {message.metadata.message_type for message in play.grid.requests} == {"query", "train", "query.deliver"}
     assert not any(str(tmp_path) in message.content["silotune"]["json"] for message in play.grid.requests)
 
 

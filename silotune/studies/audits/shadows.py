@@ -17,7 +17,6 @@ def train_shadow(subject: Subject, shares: Sequence[Sequence[Unit]], number: int
     """The sites' own training and defences, under plain averaging. `shares` are the units at each holder."""
     recipe, architecture = subject.recipe, subject.architecture
     weights, server = initial_weights(architecture, recipe.seed), ServerOptimizer(recipe.server)
-    head = {slot.name for slot in architecture.slots if slot.kind == "head"}
     for round_ in range(1, recipe.rounds + 1):
         updates = []
         for holder, units in zip(subject.holders, shares, strict=True):
@@ -25,7 +24,7 @@ def train_shadow(subject: Subject, shares: Sequence[Sequence[Unit]], number: int
                 plan, labels = _plan(subject, holder, len(units), number, round_), subject.labels(holder)
                 change = train(subject.learner, weights, units, plan, round_, labels)
                 updates.append(Update(change, len(units), [label in labels for label in recipe.labels]))
-        weights = server.apply(weights, mean_update(updates, head))
+        weights = server.apply(weights, mean_update(updates, architecture.head_tensors))
     return weights
 
 

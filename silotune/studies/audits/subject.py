@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from silotune.client_app.holdings import Holdings
+from silotune.client_app.holdings import Holdings, UnreadableError
 from silotune.data.canaries import PLANTED
 from silotune.data.record import Example
 from silotune.data.records import supervised
@@ -83,7 +83,7 @@ class Subject:
         try:
             trained = [example for example in holdings.examples("train") if example.record.row != PLANTED]
             return trained, holdings.examples("test") if holder.dataset.test else []
-        except RefusalError as refusal:
+        except (RefusalError, UnreadableError) as refusal:
             # Whoever audits holds the data, and may be told the column.
             raise InputError(str(refusal.__context__ or refusal)) from None
 
@@ -116,7 +116,7 @@ def of_simulation(folder: RunFolder, job: Job) -> Subject:
     return Subject(job, architecture, job.compute, folder.adapter, chosen, holders, kept, job.scorer_paths)
 
 
-def at_site(adapter: Path, file: Path) -> Subject:
+def at_site(adapter: Path, file: Path, *, same_data: bool = True) -> Subject:
     """The adapter came from the operator. Of all that it says of itself, only the run's id is believed: the job is the
     one that this site's policy admitted, as its ledger has it."""
     run, site, folder = load_info(adapter).run, load_toml(file, Site), file.parent
@@ -130,9 +130,8 @@ def at_site(adapter: Path, file: Path) -> Subject:
     if spec.dataset not in site.datasets:
         raise InputError(f"The adapter was trained on the data set '{spec.dataset}', which {file} lacks. Restore it.")
     dataset = site.datasets[spec.dataset].model_copy(update={"canaries": held.canaries})
-    local = site.model_folders.get(spec.model)
-    architecture = Architecture.of(spec, locate(local, folder) if local else None)
-    if Holdings(dataset, folder, spec, architecture).digest() != held.digest:
+    architecture = Architecture.of(spec, site.model_source(spec.model, folder))
+    if same_data and Holdings(dataset, folder, spec, architecture).digest() != held.digest:
         raise InputError(
             f"The data set '{spec.dataset}' has changed since the run began. Give the audit a site file that names the "
             "records as they were."

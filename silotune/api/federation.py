@@ -1,0 +1,132 @@
+"""The operator's and the ops team's side of a real federation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
+from cryptography.hazmat.primitives.serialization import load_ssh_public_key
+
+from silotune.deploy import compose
+from silotune.deploy.coordinator import CoordinatorFolder
+from silotune.deploy.submissions import RunState, Submissions
+from silotune.deploy.supervisor import LogFormat, Supervisor, programs_of
+from silotune.runtime.control import Control, Node, key_bytes
+from silotune.runtime.pruning import prune
+from silotune.schema.deployment import Answers, Card
+from silotune.schema.errors import InputError
+from silotune.schema.files import full_path, load_toml
+from silotune.schema.progress import Watcher, watching
+from silotune.schema.run import Summary
+from silotune.server_app.jobs import load_job
+
+
+@dataclass(frozen=True)
+class FederationStatus:
+    sites: list[Node]
+    runs: list[RunState]
+    certificate_days: int
+
+
+class Federation:
+    """A folder that `create` has made. All but `create`, `up`, `renew` and `fetch` need its services running."""
+
+    def __init__(self, folder: str | Path = ".") -> None:
+        self._folder = CoordinatorFolder(full_path(folder))
+        self.folder, self.invitation = self._folder.path, self._folder.invitation
+
+    @staticmethod
+    def create(
+        folder: str | Path, address: str, *, listen: str | None = None, control_port: int = 8000
+    ) -> "Federation":
+        """Make the CA, certificates, connection settings and compose file. Hospitals will connect to `address`."""
+        return Federation(CoordinatorFolder.create(full_path(folder), address, listen, control_port).path)
+
+    def up(self, log_format: LogFormat = "text") -> None:
+        """Run the compose file's services as local processes, until a signal."""
+        Supervisor(programs_of(self.folder / compose.FILE), log_format).run()
+
+    def admit(self, card: str | Path) -> str:
+        """Let the holder of this card's key connect, as the site that it names. Returns that name."""
+        given = load_toml(full_path(card), Card)
+        try:
+            key = load_ssh_public_key(given.node_key.encode())
+        except (ValueError, UnsupportedAlgorithm):
+            key = None
+        if not isinstance(key, EllipticCurvePublicKey):
+            raise InputError(f"`node_key` in {card} is no ECDSA key in OpenSSH's format. Ask for the card again.")
+        for node in self._control.nodes():
+            same = node.name.casefold() == given.name.casefold(), node.key == key_bytes(key)
+            if all(same):
+                return given.name
+            if any(same):
+                raise InputError(
+                    f"'{node.name}' is admitted with this {'name' if same[0] else 'key'}. Revoke it first."
+                )
+        self._control.register(given.name, key)
+        return given.name
+
+    def revoke(self, site: str) -> None:
+        """The key is refused from its next call on, and cannot be admitted again."""
+        nodes = [node for node in self._control.nodes() if site in (node.name, str(node.id))]
+        if not nodes:
+            raise InputError(f"No site '{site}' is admitted. `silotune federation status` shows those that are.")
+        self._control.unregister(nodes[0])
+
+    def status(self) -> FederationStatus:
+        sites = sorted(self._control.nodes(), key=lambda node: node.name)
+        return FederationStatus(sites, self._submissions.states(), self._folder.days_left())
+
+    def ask(self, job: str | Path, *, data_root: str | Path | None = None, overrides: Sequence[str] = ()) -> Answers:
+        """Whether each site would accept the job. Nothing is spent, and the job is listed there for approval."""
+        return self._submissions.ask(load_job(job, data_root, overrides))
+
+    def submit(
+        self,
+        job: str | Path,
+        *,
+        name: str | None = None,
+        data_root: str | Path | None = None,
+        overrides: Sequence[str] = (),
+    ) -> str:
+        """Start a run at the real sites, whatever files the job has for simulating them. Returns the run's name."""
+        return self._submissions.submit(load_job(job, data_root, overrides), name, Path(job).stem)
+
+    def follow(self, name: str, watcher: Watcher | None = None) -> Summary:
+        """Wait for a run. Raises `RunError` unless it completes."""
+        with watching(watcher):
+            return self._submissions.follow(name)
+
+    def stop(self, name: str) -> None:
+        self._submissions.stop(name)
+
+    def resume(self, name: str) -> None:
+        """Go on from the last finished round; or send a finished run's adapter to the sites that missed it."""
+        self._submissions.resume(name)
+
+    def fetch(self, name: str, out: str | Path) -> Path:
+        """Copy out a completed run's folder."""
+        return self._submissions.fetch(name, full_path(out))
+
+    def run_folder(self, name: str) -> Path:
+        return self._folder.server / "runs" / name
+
+    def renew(self) -> None:
+        """New certificates from the same CA, and new files from federation.toml. Restart the services afterwards."""
+        self._folder.renew()
+
+    def prune(self) -> int:
+        """Remove every message and tensor from the SuperLink's database. Returns the bytes freed."""
+        if not all(run.finished for run in self._control.runs().values()):
+            raise InputError("A run is under way, and needs its messages. Wait for it, or stop it.")
+        return prune(self._folder.database)
+
+    @cached_property
+    def _control(self) -> Control:
+        return Control(self._folder.settings.control_port, self._folder.ca)
+
+    @cached_property
+    def _submissions(self) -> Submissions:
+        return Submissions(self._folder, self._control)

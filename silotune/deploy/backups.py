@@ -1,0 +1,131 @@
+"""A site's backups. Restoring one never lowers what is known to have been spent, and deletes nothing."""
+
+import shutil
+import sqlite3
+from contextlib import closing, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+
+from silotune.privacy import recovery
+from silotune.privacy.approvals import Approvals
+from silotune.privacy.keys import NODE, ROSTER, write_secret
+from silotune.privacy.ledger import Ledger, LedgerError, count_charges
+from silotune.privacy.outbox import Head, Outbox
+from silotune.schema.errors import InputError
+from silotune.schema.evidence import SiteRecord, Spending
+from silotune.schema.files import full_path
+from silotune.schema.site import Site
+
+_LEDGER, _LOG = "ledger.sqlite", "outbound.jsonl"
+
+
+def back_up(site: Site, file: Path, out: Path) -> None:
+    """Safe while the site runs."""
+    if out.exists():
+        raise InputError(f"{out} exists already. Name a new folder for each backup.")
+    outbox, folder = Outbox.of(site, file.parent), file.parent
+    outbox.verify()
+    partial = out.with_name(f".{out.name}.partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    write_secret(partial / "site.toml", file.read_bytes())
+    write_secret(partial / _LEDGER, b"")
+    with (
+        outbox.ledger.transaction(),
+        closing(sqlite3.connect(outbox.ledger.path)) as source,
+        closing(sqlite3.connect(partial / _LEDGER)) as copy,
+    ):
+        source.backup(copy)
+        write_secret(partial / _LOG, outbox.path.read_bytes() if outbox.path.exists() else b"")
+    for name, path in _fixtures(site, folder).items():
+        if path.exists():
+            write_secret(partial / name, path.read_bytes())
+    partial.rename(out)
+
+
+def restore(site: Site, folder: Path, backup: Path | None, record: SiteRecord | None, new_log: bool) -> list[str]:
+    """Returns what was done, in sentences. If anything was, the site is left paused."""
+    outbox, done = Outbox.of(site, folder), []
+    recorded = _recorded(site, record) if record else {}
+    if backup:
+        done += _copy_back(site, folder, outbox, backup)
+    lost = 0
+    try:
+        lost += recovery.catch_up_with_log(outbox)
+        outbox.verify()
+    except LedgerError:
+        if not new_log:
+            raise
+        recovery.start_new_log(outbox, _aside(outbox.path))
+        done.append("A new log begins with a line that records the break. Check the ledger with --record.")
+    if record:
+        lost += recovery.catch_up_with_record(outbox.ledger, recorded, record.charges)
+    if lost:
+        done.append(f"{lost} later charges were added to the ledger. Runs that were under way cannot go on.")
+    if done:
+        Approvals(outbox.ledger).pause(True)
+        done.append("The site is paused. Later decisions may be lost: read `silotune site jobs`, and then unpause it.")
+    return done
+
+
+def _copy_back(site: Site, folder: Path, outbox: Outbox, backup: Path) -> list[str]:
+    saved, done = Outbox(Ledger(backup / _LEDGER), backup / _LOG), []
+    if not saved.ledger.path.is_file():
+        raise InputError(f"{backup} has no {_LEDGER}. Name a folder that `silotune site backup` made.")
+    lines = [head for _, head in saved.lines(Head())]
+    held = _whole_lines(outbox)
+    if (both := min(len(lines), len(held))) and lines[0] != held[0]:
+        raise InputError(f"The log in {backup} does not begin as this site's does. Name a backup of this site.")
+    copies = {path: backup / name for name, path in _fixtures(site, folder).items() if not path.exists()}
+    if _age(saved.ledger) > _age(outbox.ledger):
+        copies[outbox.ledger.path] = saved.ledger.path
+    # A log that is damaged further on may still show later spending, so only a shorter file gives way.
+    if both < len(lines) and (not outbox.path.exists() or outbox.path.stat().st_size <= lines[-1].end):
+        copies[outbox.path] = saved.path
+    for path, source in copies.items():
+        if source.exists():
+            content = source.read_bytes()
+            for old in (path, path.with_name(f"{path.name}-journal")):
+                if old.exists():
+                    done.append(f"The earlier {old.name} is kept as {old.rename(_aside(old)).name}.")
+            write_secret(path, content)
+            done.append(f"{path} is from the backup.")
+    return done
+
+
+def _fixtures(site: Site, folder: Path) -> dict[str, Path]:
+    files = {name: full_path(site.keys, folder) / name for name in (NODE, ROSTER)}
+    return files | ({"ca.crt": full_path(site.connection.ca, folder)} if site.connection else {})
+
+
+def _whole_lines(outbox: Outbox) -> list[Head]:
+    """Up to the first fault."""
+    heads = []
+    with suppress(LedgerError):
+        for _, head in outbox.lines(Head()):
+            heads.append(head)
+    return heads
+
+
+def _age(ledger: Ledger) -> tuple[int, int]:
+    try:
+        with ledger.transaction() as db:
+            if db.execute("PRAGMA integrity_check").fetchone() == ("ok",):
+                return count_charges(db), db.execute("SELECT log_lines FROM site").fetchone()[0]
+    except LedgerError:
+        pass
+    return -1, -1
+
+
+def _recorded(site: Site, record: SiteRecord) -> dict[str, Spending]:
+    if record.site != site.name:
+        raise InputError(f"That record is of the site '{record.site}'. Ask the operator for {site.name}.json.")
+    if unknown := {run.dataset for run in record.runs.values()} - site.datasets.keys():
+        raise InputError(f"The record names the data set '{min(unknown)}'. List it in the site file, as it was then.")
+    return {
+        name: Spending(population=site.datasets[run.dataset].population, events=run.events)
+        for name, run in record.runs.items()
+    }
+
+
+def _aside(path: Path) -> Path:
+    return path.with_name(f"{path.name}.before-{datetime.now(UTC):%Y%m%dT%H%M%S%f}")

@@ -1,0 +1,87 @@
+"""The coordinator's folder. Each service has one inside it, with only the secrets that it needs."""
+
+import secrets
+from pathlib import Path
+
+import tomli_w
+from pydantic import ValidationError
+
+from silotune.deploy import compose
+from silotune.deploy.certificates import CA, CERTIFICATE, Authority, days_left
+from silotune.deploy.gateway import nginx_conf
+from silotune.privacy.keys import write_secret
+from silotune.runtime.app_folder import write_app
+from silotune.schema.deployment import Coordinator, Invitation, split_address
+from silotune.schema.errors import InputError
+from silotune.schema.files import describe, load_toml, save_toml, write_atomically
+
+SETTINGS, CONNECTION = "federation.toml", "silotune"
+SERVICES = ("superlink", "serverapp", "gateway")
+
+
+class CoordinatorFolder:
+    def __init__(self, path: Path) -> None:
+        if not (path / SETTINGS).is_file():
+            raise InputError(f"{path} has no {SETTINGS}. Name the federation's folder with --dir, or make one.")
+        self.path, self.settings = path, load_toml(path / SETTINGS, Coordinator)
+        self.ca, self.app, self.invitation = path / CA, path / "app", path / "invitation.toml"
+        self.server = path / "serverapp"
+        """The ServerApp's working folder, at which the paths of a run's config start."""
+        self.database = path / "superlink" / compose.DATABASE
+        self._ca_key = path / "authority" / "ca.key"
+
+    @staticmethod
+    def create(path: Path, address: str, listen: str | None, control_port: int) -> "CoordinatorFolder":
+        try:
+            host, port = split_address(address)
+            nearby = {"localhost": "127.0.0.1", "127.0.0.1": "127.0.0.1", "::1": "[::1]"}.get(host, "0.0.0.0")
+            listen = listen or f"{nearby}:{port}"
+            settings = Coordinator(format=1, address=address, listen=listen, control_port=control_port)
+        except ValidationError as error:
+            raise InputError(describe(error)) from None
+        except ValueError as error:
+            raise InputError(str(error)) from None
+        if split_address(listen)[1] == control_port:
+            raise InputError(f"The gateway and the SuperLink cannot share port {control_port}. Change --control-port.")
+        if path.exists() and (path.is_file() or any(path.iterdir())):
+            raise InputError(f"{path} is not an empty folder, and a new CA would lock every site out. Choose another.")
+        path.mkdir(parents=True, exist_ok=True)
+        save_toml(path / SETTINGS, settings)
+        folder = CoordinatorFolder(path)
+        Authority.create(folder._ca_key)
+        secret = secrets.token_hex(32).encode()
+        for name in ("superlink", "serverapp"):
+            write_secret(path / name / compose.SECRET, secret)
+        for name in ("jobs", "runs", "records", "answers"):
+            (folder.server / name).mkdir()
+        folder.renew()
+        for name in SERVICES:
+            compose.hand_over(path / name)
+        return folder
+
+    def renew(self) -> None:
+        """New certificates, and all that follows from federation.toml. Sites need change nothing."""
+        authority, settings = Authority(self._ca_key), self.settings
+        certificate = authority.certificate()
+        authority.issue(self.path / "gateway", [split_address(settings.address)[0]])
+        authority.issue(self.path / "superlink", ["127.0.0.1", "localhost"])
+        for folder in (self.path, *(self.path / name for name in SERVICES)):
+            write_atomically(folder / CA, certificate)
+        write_atomically(self.path / "gateway" / "nginx.conf", nginx_conf(settings).encode())
+        invitation = Invitation(address=settings.address, ca=certificate.decode())
+        write_atomically(self.invitation, tomli_w.dumps(invitation.model_dump(), multiline_strings=True).encode())
+        write_app(self.app, {})
+        link = {"address": f"127.0.0.1:{settings.control_port}", "root-certificates": str(self.ca)}
+        (self.path / "flwr").mkdir(exist_ok=True)
+        config = {"superlink": {"default": CONNECTION, CONNECTION: link}}
+        write_atomically(self.path / "flwr" / "config.toml", tomli_w.dumps(config).encode())
+        owner = self.server.stat()
+        user = compose.service_user() if owner.st_uid == 0 else (owner.st_uid, owner.st_gid)
+        write_atomically(self.path / compose.FILE, compose.coordinator_file(settings, user).encode())
+
+    def days_left(self) -> int:
+        """Until the first of the servers' certificates expires."""
+        try:
+            return min(days_left((self.path / name / CERTIFICATE).read_bytes()) for name in ("gateway", "superlink"))
+        except (OSError, ValueError):
+            raise InputError("A certificate is missing or unreadable. Run `silotune federation renew`.") from None

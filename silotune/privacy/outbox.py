@@ -1,0 +1,183 @@
+"""The log of all that leaves a site: a file of JSON lines, each of which holds the hash of the one before.
+
+The ledger holds the hash of the last line, and each line the ledger's number of charges. So an edited or shortened log
+shows against the ledger, and an older ledger against the log.
+"""
+
+import hashlib
+import os
+import sqlite3
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from silotune.privacy.approvals import check_open
+from silotune.privacy.ledger import Ledger, LedgerError, count_charges, spending
+from silotune.schema.errors import RefusalError
+from silotune.schema.evidence import Sent
+from silotune.schema.files import full_path
+from silotune.schema.messages import Request
+from silotune.schema.site import Site
+
+
+@dataclass(frozen=True)
+class Head:
+    """The last line: its number and hash, and where it lies in the file."""
+
+    number: int = 0
+    hash: str = ""
+    start: int = 0
+    end: int = 0
+
+    def after(self, line: bytes) -> "Head":
+        return Head(self.number + 1, hashlib.sha256(line).hexdigest(), self.end, self.end + len(line))
+
+
+class Outbox:
+    def __init__(self, ledger: Ledger, path: Path) -> None:
+        self.ledger, self.path = ledger, path
+
+    @staticmethod
+    def of(site: Site, folder: Path) -> "Outbox":
+        ledger = full_path(site.ledger, folder)
+        log = full_path(site.log, folder) if site.log else ledger.with_suffix(".outbound.jsonl")
+        return Outbox(Ledger(ledger), log)
+
+    def check(self, witnessed: int = 0) -> None:
+        """That the ledger is as new as the log's end, and as the server's count of its charges."""
+        with self.ledger.transaction() as db:
+            self._settled(db)
+            if witnessed > (held := count_charges(db)):
+                raise RefusalError(
+                    "ledger",
+                    f"The server has seen {witnessed} charges from this site, whose ledger has {held}. Give the site "
+                    "the server's record of it, for `silotune site restore --record`.",
+                )
+
+    def check_label(self, request: Request, label: str, *, again: bool) -> None:
+        """Before anything is spent on a vector that could not be sent. `again`: the vector is a stored one."""
+        with self.ledger.transaction() as db:
+            if _masked_before(db, request, label) and not again:
+                raise _label_used()
+
+    def record(self, request: Request | None, kind: str, fields: dict[str, Any], label: str | None = None) -> int:
+        """Put a reply on disk, after which it may leave. Returns the ledger's number of charges.
+
+        Raises `RefusalError` where the site has since paused or withdrawn, or has masked another vector this way.
+        """
+        with self.ledger.transaction() as db:
+            head, charges = self._settled(db), count_charges(db)
+            if request:
+                if kind not in ("refused", "failed"):
+                    check_open(db, request.run)
+                if label and _masked_before(db, request, label) not in (None, fields["digest"]):
+                    raise _label_used()
+                about = {"run": request.run, "job": request.spec.digest, "round": request.round, "label": label}
+                fields = fields | about | {"spent": spending(db, request.run)}
+            self.append(db, head, kind=kind, charges=charges, **fields)
+        return charges
+
+    def verify(self) -> tuple[list[Sent], str]:
+        """Every line, and the hash of the last. Raises `LedgerError` at the first fault."""
+        with self.ledger.transaction() as db:
+            lines = list(self.lines(Head()))
+            head = self._settled(db)
+        if (lines[-1][1] if lines else Head()) != head:
+            raise self._damaged("it does not end where the ledger says")
+        return [entry for entry, _ in lines], head.hash
+
+    def lines(self, head: Head) -> Iterator[tuple[Sent, Head]]:
+        """The whole lines after `head`, checked against it and each other. A torn last line never left."""
+        if not self.path.exists():
+            return
+        with self.path.open("rb") as file:
+            file.seek(head.end)
+            for line in file:
+                if not line.endswith(b"\n"):
+                    return
+                try:
+                    entry = Sent.model_validate_json(line)
+                except ValueError:
+                    raise self._damaged(f"line {head.number + 1} cannot be read") from None
+                if (entry.number, entry.previous) != (head.number + 1, head.hash):
+                    raise self._damaged(f"line {head.number + 1} does not follow from the one before")
+                head = head.after(line)
+                yield entry, head
+
+    def ahead(self, db: sqlite3.Connection) -> list[tuple[Sent, Head]]:
+        """The lines that the ledger does not know of."""
+        head = _head(db)
+        if head.number:
+            try:
+                with self.path.open("rb") as file:
+                    file.seek(head.start)
+                    last = file.read(head.end - head.start)
+            except OSError as error:
+                raise self._damaged(error.strerror or "it cannot be read") from None
+            if hashlib.sha256(last).hexdigest() != head.hash:
+                raise self._damaged(f"line {head.number} is missing, has moved or was changed")
+        return list(self.lines(head))
+
+    def append(self, db: sqlite3.Connection, head: Head, **fields: Any) -> None:
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        entry = Sent(number=head.number + 1, previous=head.hash, at=now, **fields)
+        line = entry.model_dump_json(exclude_none=True).encode() + b"\n"
+        try:
+            with os.fdopen(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
+                file.truncate(head.end)
+                file.seek(head.end)
+                file.write(line)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise LedgerError(f"Cannot write to {self.path}: {error.strerror}. Nothing leaves until it can.") from None
+        adopt(db, entry, head.after(line))
+
+    def _settled(self, db: sqlite3.Connection) -> Head:
+        """A crash can leave the log one line ahead, but with no charge that the ledger lacks."""
+        ahead = self.ahead(db)
+        if len(ahead) > 1 or any(entry.charges > count_charges(db) for entry, _ in ahead):
+            raise LedgerError(
+                f"The ledger {self.ledger.path} is older than the log {self.path}. "
+                "Bring it up to date with `silotune site restore`."
+            )
+        for entry, head in ahead:
+            adopt(db, entry, head)
+        return _head(db)
+
+    def _damaged(self, fault: str) -> LedgerError:
+        return LedgerError(
+            f"The log {self.path} fails verification: {fault}. Put back a true copy, or give it up with "
+            "`silotune site restore --new-log`."
+        )
+
+
+def adopt(db: sqlite3.Connection, entry: Sent, head: Head) -> None:
+    """Make a line of the log known to the ledger."""
+    db.execute(
+        "UPDATE site SET log_lines = ?, log_hash = ?, log_start = ?, log_end = ?",
+        (head.number, head.hash, head.start, head.end),
+    )
+    if entry.label:
+        row = (entry.label, entry.run, entry.round, entry.digest)
+        db.execute("INSERT OR IGNORE INTO labels VALUES (?, ?, ?, ?)", row)
+
+
+def _head(db: sqlite3.Connection) -> Head:
+    return Head(*db.execute("SELECT log_lines, log_hash, log_start, log_end FROM site").fetchone())
+
+
+def _masked_before(db: sqlite3.Connection, request: Request, label: str) -> str | None:
+    """The digest of what was sent under this label, if anything was."""
+    query = "SELECT label, digest FROM labels WHERE run = ? AND round = ?"
+    used = dict(db.execute(query, (request.run, request.round)).fetchall())
+    # The sums over two cohorts can be subtracted, which only DP-SGD's noise makes harmless.
+    if used.keys() - {label} and request.spec.privacy.mechanism != "dp-sgd":
+        raise RefusalError("attempt", "Without DP-SGD this site answers one attempt a round. Go on to the next round.")
+    return used.get(label)
+
+
+def _label_used() -> RefusalError:
+    return RefusalError("label", "This site has masked another vector under the same label. Make a new attempt.")

@@ -1,0 +1,75 @@
+"""Bringing an older ledger up to date. It only ever adds charges."""
+
+import sqlite3
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from silotune.privacy.ledger import Ledger, count_charges, spending
+from silotune.privacy.outbox import Head, Outbox, adopt
+from silotune.schema.evidence import Spending
+from silotune.schema.messages import Event
+
+_RECOVERED = "recovered"
+
+
+def catch_up_with_log(outbox: Outbox) -> int:
+    """Returns how many charges the ledger had lost."""
+    with outbox.ledger.transaction() as db:
+        ahead = outbox.ahead(db)
+        for entry, head in ahead:
+            adopt(db, entry, head)
+        runs = {entry.run: entry.spent for entry, _ in ahead if entry.run and entry.spent}
+        return _recover(db, runs, max((entry.charges for entry, _ in ahead), default=0))
+
+
+def catch_up_with_record(ledger: Ledger, runs: Mapping[str, Spending], charges: int) -> int:
+    with ledger.transaction() as db:
+        return _recover(db, runs, charges)
+
+
+def start_new_log(outbox: Outbox, aside: Path) -> None:
+    """The first line says that there was a break, and holds the hash at which the lost log should have ended."""
+    with outbox.ledger.transaction() as db:
+        (lost,) = db.execute("SELECT log_hash FROM site").fetchone()
+        if outbox.path.exists():
+            outbox.path.rename(aside)
+        outbox.append(db, Head(), kind="break", digest=lost, charges=count_charges(db))
+        _end_runs(db, ())
+
+
+def _recover(db: sqlite3.Connection, runs: Mapping[str, Spending], charges: int) -> int:
+    before, rows = count_charges(db), []
+    for run, spent in runs.items():
+        held = spending(db, run)
+        missing = _steps(spent.events) - _steps(held.events if held else ())
+        rows += [(spent.population, run, _RECOVERED, *kind, steps) for kind, steps in missing.items()]
+    if not rows and charges <= before:
+        return 0
+    db.executemany(
+        "INSERT INTO events (population, run, round, mechanism, sample_rate, noise_multiplier, steps) "
+        "VALUES (?, ?, 0, ?, ?, ?, ?)",
+        rows,
+    )
+    if count_charges(db) < charges:
+        # Equal charges come back as one row, so this one only brings the count level.
+        db.execute(
+            "INSERT INTO events (id, population, run, round, mechanism, steps) VALUES (?, '', '', 0, ?, 0)",
+            (charges, _RECOVERED),
+        )
+    _end_runs(db, runs)
+    return count_charges(db) - before
+
+
+def _end_runs(db: sqlite3.Connection, others: Iterable[str]) -> None:
+    """Their terms, stored replies and mask labels may be lost, so none can safely go on."""
+    db.executemany("INSERT OR IGNORE INTO runs VALUES (?, '', NULL)", [(run,) for run in others])
+    db.execute("UPDATE runs SET ended = 'restored' WHERE ended IS NULL")
+    db.execute("UPDATE approvals SET state = 'waiting' WHERE state = 'approved'")
+
+
+def _steps(events: Iterable[Event]) -> Counter[tuple[float, float]]:
+    steps: Counter[tuple[float, float]] = Counter()
+    for event in events:
+        steps[event.sample_rate, event.noise_multiplier] += event.steps
+    return steps

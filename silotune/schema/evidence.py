@@ -1,0 +1,50 @@
+"""The two records that can show a ledger to be out of date: the site's log, and the server's."""
+
+from typing import Literal
+
+from silotune.schema.base import Name, Strict
+from silotune.schema.messages import Event
+
+
+class Spending(Strict):
+    """All that one run has cost so far."""
+
+    population: str
+    events: list[Event]
+
+
+class Sent(Strict):
+    """A line of a site's log, written before the reply leaves."""
+
+    format: Literal[1] = 1
+    number: int
+    previous: str
+    """The SHA-256 of the line before."""
+    at: str
+    kind: str
+    """Of the answer; or `break`, where a lost log was given up."""
+    rule: str | None = None
+    run: str | None = None
+    job: str | None = None
+    round: int = 0
+    bytes: int = 0
+    digest: str = ""
+    label: str | None = None
+    """Of the masks, under a secure sum."""
+    charges: int
+    """How many the ledger held."""
+    spent: Spending | None = None
+
+
+class RecordedRun(Strict):
+    dataset: Name
+    events: list[Event]
+
+
+class SiteRecord(Strict):
+    """What a server has heard from one site, over all its jobs."""
+
+    format: Literal[1] = 1
+    site: Name
+    charges: int = 0
+    runs: dict[str, RecordedRun] = {}

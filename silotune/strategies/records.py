@@ -1,0 +1,36 @@
+"""The server's record of what each site has spent. It shows a site that its ledger has gone back in time."""
+
+from pathlib import Path
+
+from filelock import FileLock
+
+from silotune.schema.evidence import RecordedRun, SiteRecord
+from silotune.schema.files import load_json, save_json
+from silotune.schema.messages import Account, Request
+
+
+class Records:
+    """One file for each site, shared by all the jobs of a federation. With no folder, nothing is kept."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self._folder = folder
+
+    def charges(self, site: str) -> int:
+        return self._load(self._folder / f"{site}.json", site).charges if self._folder else 0
+
+    def note(self, site: str, charges: int, request: Request, account: Account | None) -> None:
+        if self._folder is None:
+            return
+        self._folder.mkdir(parents=True, exist_ok=True)
+        file = self._folder / f"{site}.json"
+        with FileLock(self._folder / ".lock"):
+            record = self._load(file, site)
+            runs = dict(record.runs)
+            if account and account.events:
+                runs[request.run] = RecordedRun(dataset=request.spec.dataset, events=account.events)
+            if (newer := SiteRecord(site=site, charges=max(charges, record.charges), runs=runs)) != record:
+                save_json(file, newer)
+
+    @staticmethod
+    def _load(file: Path, site: str) -> SiteRecord:
+        return load_json(file, SiteRecord) if file.exists() else SiteRecord(site=site)

@@ -1,0 +1,104 @@
+"""Did joining pay off? A site's own comparison, on its held-out file. Nothing is charged, since nothing is sent."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from silotune.eval.judge import Judge
+from silotune.eval.measures import by_frequency
+from silotune.eval.scorers import load_scorers
+from silotune.eval.scores import resample, score
+from silotune.privacy.budget import batch_size
+from silotune.schema.errors import InputError
+from silotune.schema.files import apply_overrides, describe, save_json, write_atomically
+from silotune.schema.metrics import main_metric
+from silotune.schema.progress import watcher
+from silotune.schema.run import AdapterInfo
+from silotune.schema.settings import Privacy
+from silotune.schema.spec import Recipe
+from silotune.schema.study import OwnArm, OwnComparison
+from silotune.studies.audits.subject import Subject
+from silotune.studies.statistics import estimate, verdict
+from silotune.training.adapter import load_info, save_adapter
+from silotune.training.architecture import Architecture, Weights
+from silotune.training.backbone import load_backbone
+from silotune.training.cache import FrozenCache
+from silotune.training.hardware import choose_device
+from silotune.training.learner import Learner, group_units
+from silotune.training.plain import PlainPlan
+from silotune.training.trainer import train
+from silotune.training.weights import initial_weights
+
+RESULT = "comparison.json"
+
+_TUNING_ROUNDS, _TUNING_RATE = 0.25, 0.3
+_CARD = (
+    "# Trained at this site without privacy\n\nIt carries **no guarantee**, and is as sensitive as the records "
+    "themselves. Keep it with them.\n"
+)
+
+
+def own_recipe(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
+    """The job's settings for training here. None may change the adapter's shape."""
+    recipe = recipe.recipe()
+    try:
+        changed = Recipe.model_validate(apply_overrides(recipe.model_dump(exclude_none=True), overrides))
+    except ValidationError as error:
+        raise InputError(describe(error)) from None
+    if Architecture.of(changed) != Architecture.of(recipe) or changed.labels != recipe.labels:
+        raise InputError("The model, labels and [lora] are the received adapter's. Set only how it is trained.")
+    return changed
+
+
+def compare_here(subject: Subject, recipe: Recipe, folder: Path) -> OwnComparison:
+    """`recipe` is for the two models that are trained here, which are saved in `folder`."""
+    (holder,), architecture, compute = subject.holders, subject.architecture, subject.compute
+    if holder.dataset.test is None:
+        raise InputError(f"The data set '{recipe.dataset}' has no held-out file. Set its `test` in the site file.")
+    federated, (trained, held_out) = subject.weights, subject.examples(holder)
+    if not trained or not held_out:
+        raise InputError(f"The data set '{recipe.dataset}' has no usable rows. `silotune site check` says why.")
+    units, backbone, cache = group_units(trained), load_backbone(architecture, compute), FrozenCache(compute.cache_mb)
+    scorers = load_scorers(recipe.evaluation, True, subject.scorer_paths, choose_device(compute))
+    plain = Privacy(mechanism="none", max_rows_per_unit=recipe.privacy.max_rows_per_unit)
+    alone = recipe.model_copy(update={"privacy": plain})
+    rates = {key: getattr(alone.training, key) * _TUNING_RATE for key in ("learning_rate", "head_learning_rate")}
+    rounds = max(1, round(_TUNING_ROUNDS * alone.rounds))
+    gentle = {"rounds": rounds, "training": alone.training.model_copy(update=rates)}
+
+    def fit(name: str, weights: Weights, how: Recipe) -> Weights:
+        watcher().comparing(f"Training '{name}'")
+        learner, steps = Learner(backbone, how, cache), how.training.local_steps
+        batch = min(len(units), batch_size(how, holder.dataset.size))
+        for number in range(1, how.rounds + 1):
+            plan = PlainPlan(batch, steps, (how.seed,), (number - 1) * steps, plain.max_rows_per_unit)
+            change = train(learner, weights, units, plan, number, subject.labels(holder))
+            weights = {key: value + change[key] for key, value in weights.items()}
+        (folder / name).mkdir(exist_ok=True)
+        info = AdapterInfo(recipe=how, columns=load_info(subject.adapter).columns)
+        save_adapter(folder / name, info, weights, architecture.source)
+        write_atomically(folder / name / "README.md", _CARD.encode())
+        return weights
+
+    start = initial_weights(architecture, recipe.seed)
+    arms = {"base": start, "local": fit("local", start, alone), "federated": federated}
+    arms["tuned"] = fit("tuned", federated, alone.model_copy(update=gentle))
+    watcher().comparing("Scoring")
+    judge = Judge(Learner(backbone, alone, cache), scorers)
+    measures = {name: judge.measure(weights, held_out) for name, weights in arms.items()}
+    if recipe.task != "generation":
+        measures["base"] = by_frequency(measures["base"])
+    metric = main_metric(recipe.task)
+    samples = {name: resample(each, holder.name)[metric] for name, each in measures.items()}
+    found = {}
+    for name, each in measures.items():
+        lead = None if name == "federated" else estimate(samples["federated"] - samples[name])
+        found[name] = OwnArm(
+            metrics=score(each, holder.name),
+            federated_minus_this=lead,
+            federated_is=verdict(lead, metric) if lead else None,
+        )
+    result = OwnComparison(site=holder.name, metric=metric, arms=found, scorers=recipe.evaluation.scorers())
+    save_json(folder / RESULT, result)
+    return result
