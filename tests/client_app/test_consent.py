@@ -1,0 +1,155 @@
+"""A site's approval, pause and versions."""
+
+import shutil
+
+import pytest
+import safetensors.numpy
+
+import silotune
+from silotune.client_app import holdings, work
+from silotune.schema.files import load_json
+from silotune.schema.run import Summary
+from tests import jobs
+from tests.client_app.operator import Operator
+
+OTHER = "b" * 32
+
+
+@pytest.fixture
+def operator(tmp_path, model_of):
+    return Operator(tmp_path / "north", model_of("bert"), policy={"approval": None})
+
+
+@pytest.fixture
+def hospital(operator):
+    return silotune.Hospital(operator.site)
+
+
+@pytest.fixture
+def approved(operator, hospital):
+    operator.send("query")
+    hospital.approve(digest := hospital.jobs()[0].digest)
+    return digest
+
+
+@pytest.mark.parametrize("kind", ["query", "train", "evaluate", "query.deliver"])
+def test_an_unapproved_job_opens_no_data_and_is_listed(operator, hospital, monkeypatch, kind):
+    monkeypatch.setattr(holdings, "read_table", None)
+    assert (operator.send(kind).rule, operator.charged()) == ("approval", 0)
+    assert [request.state for request in hospital.jobs()] == ["waiting"]
+
+
+def test_the_plan_is_readable_and_states_the_true_cost(operator, hospital, command):
+    operator.send("query", job={"labels": ["routine", "urgent\x1b[2J"]})
+    code, output, _ = command("site", "jobs", "--site", operator.site)
+    assert (code, "\x1b" in output) == (0, False)
+    for words in (operator.model, "default, of the population ward", "dp-sgd", "Nobody", "epsilon 2, delta 1e-05"):
+        assert words in output
+    assert command("site", "approve", output[:8], "--site", operator.site)[0] == 2
+    assert command("site", "approve", output.split()[0], "--site", operator.site)[0] == 0
+    for number in (1, 2):
+        operator.send("train", job={"labels": ["routine", "urgent\x1b[2J"]}, round=number)
+    assert f"{hospital.ledger().populations['ward'].used:.1%} of the lifetime" in output
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"seed": 1},
+        {"rounds": 3},
+        {"training": {"learning_rate": 0.0031}},
+        {"labels": ["urgent", "routine"]},
+        {"sites": {"south": {"epsilon": 2.0}}},
+        {"sites": {"north": {"epsilon": 1.9}}},
+    ],
+)
+def test_one_changed_value_needs_a_new_approval(operator, approved, change):
+    assert operator.send("train", job=change).rule == "approval"
+    assert operator.send("train").steps == 2
+    assert (operator.send("train", job=change, round=2).rule, operator.charged()) == ("job", 2)
+
+
+def test_an_approval_is_for_one_run_and_asking_does_not_use_it(operator, hospital, approved):
+    assert operator.send("query", run=OTHER).kind == "enrolled"
+    assert operator.send("train").steps == 2
+    assert operator.send("train", run=OTHER).rule == "approval"
+    assert operator.send("train", round=2).steps == 2
+
+
+def test_rejecting_ends_a_run_for_good(operator, hospital, approved):
+    operator.send("train")
+    hospital.reject(approved)
+    assert operator.send("query", run=OTHER).rule == "rejected"
+    hospital.approve(approved)
+    assert (operator.send("train", round=2).rule, operator.charged()) == ("rejected", 2)
+
+
+def test_policy_approves_only_private_jobs_up_to_its_budget(tmp_path, model_of):
+    policy = {"approval": None, "approve_up_to": 2.0, "mechanisms": ["dp-sgd", "weight-noise"]}
+    operator = Operator(tmp_path, model_of("bert"), policy=policy)
+    assert operator.send("query").kind == "enrolled"
+    assert operator.send("query", job={"sites": {"north": {"epsilon": 2.1}}}).rule == "approval"
+    assert operator.send("query", job={"privacy": {"mechanism": "weight-noise"}}).rule == "approval"
+
+
+def test_a_pause_withholds_even_work_in_hand(operator, hospital, approved, monkeypatch):
+    train = work.train
+    monkeypatch.setattr(work, "train", lambda *given: hospital.pause() or train(*given))
+    assert (operator.send("train").rule, operator.tensors) == ("paused", {})
+    assert operator.send("query").rule == "paused"
+    hospital.pause(False)
+    assert (operator.send("train").steps, operator.charged()) == (2, 2)
+
+
+def test_another_version_is_named(operator):
+    answer = operator.send("query", release="9.3.1")
+    assert (answer.rule, answer.site) == ("version", "north")
+    assert f"9.3.1, and this site {silotune.__version__}" in answer.reason
+
+
+def test_a_run_has_one_final_adapter(operator, hospital, approved):
+    assert [operator.send("query.deliver").kind for _ in range(2)] == ["received"] * 2
+    assert operator.send("query.deliver", edit=lambda w: {name: v + 1 for name, v in w.items()}).rule == "adapter"
+    assert hospital.adapter("aaaa").name == "a" * 32
+
+
+def test_the_operator_sees_who_has_yet_to_approve(operator, hospital, tmp_path):
+    seen = []
+
+    def officer(request, reply):
+        seen.append(load_json(tmp_path / "run/summary.json", Summary).waiting)
+        if len(seen) == 2:
+            hospital.approve(hospital.jobs()[0].digest)
+        return reply
+
+    job = jobs.write_remote_job(tmp_path, operator.model, ["north"])
+    jobs.Federation([operator.site], officer).run_job(job, tmp_path / "run")
+    assert seen[1] == f"The run is waiting for approval of the job {hospital.jobs()[0].digest[:24]} at north."
+    assert (seen[-1], operator.charged()) == (None, 4)
+
+
+def test_sites_with_different_backbones_are_named_before_any_charge(tmp_path, model_of):
+    model, other = model_of("bert"), shutil.copytree(model_of("bert"), tmp_path / "other")
+    tensors = safetensors.numpy.load_file(other / "model.safetensors")
+    next(iter(tensors.values())).flat[0] += 1e-3
+    safetensors.numpy.save_file(tensors, other / "model.safetensors", {"format": "pt"})
+    copies = {"north": model, "south": str(shutil.copytree(model, tmp_path / "same")), "east": str(other)}
+    files = [jobs.write_hospital(tmp_path / n, n, model, model_folders={model: at}) for n, at in copies.items()]
+    with pytest.raises(silotune.InputError, match=r"different base models.* at north, south; \w+ at east"):
+        jobs.Federation(files).run_job(jobs.write_remote_job(tmp_path, model, copies), tmp_path / "run")
+    assert Operator(tmp_path / "north", model).send("train", backbone="0" * 64).rule == "backbone"
+    assert not any(silotune.Hospital(file).ledger().runs for file in files)
+
+
+def test_a_run_resumes_without_a_site_and_delivers_to_it_later(tmp_path, model_of):
+    files = [jobs.write_hospital(tmp_path / name, name, model_of("bert")) for name in jobs.SITES]
+    job, out = jobs.write_remote_job(tmp_path, model_of("bert"), jobs.SITES), tmp_path / "run"
+    east = silotune.Hospital(files[2])
+    with pytest.raises(silotune.RunError, match="Round 2"):
+        jobs.Federation(files, lambda ask, reply: None if ask.metadata.group_id == "2" else reply).run_job(job, out)
+    east.pause()
+    jobs.Federation(files).run_job(job, out, resume=True)
+    assert load_json(out / "summary.json", Summary).undelivered == ["east"]
+    east.pause(False)
+    jobs.Federation(files).run_job(job, out, resume=True)
+    assert (load_json(out / "summary.json", Summary).undelivered, east.adapter().is_dir()) == ([], True)
