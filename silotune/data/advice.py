@@ -17,7 +17,7 @@ _LONGEST_LABEL = 80
 
 
 def describe(table: Table, fault: Fault) -> str:
-    return f"{table.source}, {table.place_name} {fault.place}: {fault.cause}. {fault.fix}"
+    return f"{table.source}, {table.where(fault.place)}: {fault.cause}. {fault.fix}"
 
 
 def summarise(table: Table, faults: Sequence[Fault]) -> str:
@@ -28,7 +28,7 @@ def summarise(table: Table, faults: Sequence[Fault]) -> str:
     chosen = list(dict.fromkeys([*kinds, *faults[:_ROWS_SHOWN]]))[:_ROWS_SHOWN]
     chosen.sort(key=lambda fault: fault.place)
     lines = [f"{table.source}: {len(faults):,} of {len(table.rows) + len(table.malformed):,} rows are unusable."]
-    lines += [f"  {table.place_name} {fault.place}: {fault.cause}" for fault in chosen]
+    lines += [f"  {table.where(fault.place)}: {fault.cause}" for fault in chosen]
     if len(faults) > len(chosen):
         lines.append(f"  and {len(faults) - len(chosen):,} more")
     return "\n".join([*lines, *dict.fromkeys(fault.fix for fault in chosen)])
@@ -46,8 +46,8 @@ def unknown_labels(found: Counter[str], column: str, columns: Columns, labels: S
     exclusions = columns.exclude | {excluded: [*columns.exclude.get(excluded, []), *values]}
     return (
         f"Unknown values in {shown(column)}: {counts}. Add them to `labels`, or check and use one of these lines:\n"
-        f"  map = {_toml(renames)}\n"
-        f"  exclude = {_toml(exclusions)}"
+        f"  map = {toml_value(renames)}\n"
+        f"  exclude = {toml_value(exclusions)}"
     )
 
 
@@ -57,8 +57,9 @@ def _guesses(values: list[str], labels: Sequence[str]) -> dict[str, str]:
     return {value: nearest(value, labels) or "LABEL" for value in values}
 
 
-def _toml(value: Any) -> str:
+def toml_value(value: Any) -> str:
     """On one line, which tomli-w does not offer for tables."""
     if isinstance(value, dict):
-        return "{ " + ", ".join(f"{_toml(key)} = {_toml(item)}" for key, item in value.items()) + " }"
-    return json.dumps(value, ensure_ascii=False)
+        return "{ " + ", ".join(f"{toml_value(key)} = {toml_value(item)}" for key, item in value.items()) + " }"
+    # JSON's strings are TOML's, but for this one control character.
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")

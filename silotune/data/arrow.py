@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from silotune.data.cells import listed
+from silotune.data.limits import Limits
 from silotune.data.parsed import Fault, Parsed
 from silotune.schema.errors import InputError
+from silotune.schema.extras import require_extra
 
 # A split may hold a slice, and so a colon: train[:100].
 _HUB_SOURCE = re.compile(r"hf:(?P<name>[^:\[]+)(?::(?P<config>[^:\[]+))?:(?P<split>(?:[^:\[]|\[[^\]]*\])+)")
@@ -15,18 +17,25 @@ _HUB_SOURCE = re.compile(r"hf:(?P<name>[^:\[]+)(?::(?P<config>[^:\[]+))?:(?P<spl
 _LOADERS = ("arrow", "csv", "json", "pandas", "parquet", "text")
 
 
-def parse_parquet(raw: bytes, source: str) -> Parsed:
+def parse_parquet(raw: bytes, source: str, limits: Limits) -> Parsed:
     import pyarrow
     import pyarrow.parquet
 
     try:
-        table = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(raw)).read(use_threads=False)
+        file = pyarrow.parquet.ParquetFile(pyarrow.BufferReader(raw))
+        size = sum(file.metadata.row_group(at).total_byte_size for at in range(file.num_row_groups))
+        limits.check(source, size=size, rows=file.metadata.num_rows)
+        table = file.read(use_threads=False)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise InputError(f"{source} is not a readable Parquet file ({_brief(error)}). Export it again.") from None
-    return _from_arrow(table, source)
+    return _from_arrow(table, source, limits)
 
 
-def read_saved(folder: Path, source: str) -> Parsed:
+def is_saved(folder: Path) -> bool:
+    return (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file()
+
+
+def read_saved(folder: Path, source: str, limits: Limits) -> Parsed:
     """A folder from `save_to_disk`. Its shards are plain Arrow streams, so this needs no `datasets`."""
     import pyarrow
 
@@ -36,13 +45,14 @@ def read_saved(folder: Path, source: str) -> Parsed:
         raise InputError(f"{source} is a folder, and not one saved data set. {fix}")
     try:
         shards = json.loads((folder / "state.json").read_bytes())["_data_files"]
+        limits.check(source, size=sum((folder / shard["filename"]).stat().st_size for shard in shards))
         tables = [pyarrow.ipc.open_stream((folder / shard["filename"]).read_bytes()).read_all() for shard in shards]
-        return _from_arrow(pyarrow.concat_tables(tables), source) if tables else Parsed()
+        return _from_arrow(pyarrow.concat_tables(tables), source, limits) if tables else Parsed()
     except (pyarrow.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{source} is not a readable data set ({_brief(error)}). Save it again.") from None
 
 
-def read_hub(source: str) -> Parsed:
+def read_hub(source: str, limits: Limits) -> Parsed:
     parts = _HUB_SOURCE.fullmatch(source)
     if not parts or parts["name"] in _LOADERS:
         raise InputError(
@@ -50,11 +60,10 @@ def read_hub(source: str) -> Parsed:
         )
     if (Path(parts["name"]) / "dataset_dict.json").is_file():
         saved = Path(parts["name"]) / parts["split"]
-        return read_saved(saved if saved.is_dir() else saved.parent, source)
-    try:
-        import datasets
-    except ImportError:
-        raise InputError(f'{source} needs the `datasets` package. Install it: pip install ".[datasets]"') from None
+        return read_saved(saved if saved.is_dir() else saved.parent, source, limits)
+    require_extra("datasets", "datasets", source)
+    import datasets
+
     # The package reports each load to a counter on the internet, even that of a local folder.
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     try:
@@ -63,14 +72,15 @@ def read_hub(source: str) -> Parsed:
         raise InputError(
             f"{source} could not be loaded ({_brief(error)}). Check its name, configuration and split, and the network."
         ) from None
-    return _from_arrow(table, source)
+    return _from_arrow(table, source, limits)
 
 
 def _brief(error: Exception) -> str:
     return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
 
 
-def _from_arrow(table: Any, source: str) -> Parsed:
+def _from_arrow(table: Any, source: str, limits: Limits) -> Parsed:
+    limits.check(source, size=table.nbytes, rows=table.num_rows)
     names = table.column_names
     if len(set(names)) < len(names):
         raise InputError(f"{source} has columns of the same name among {listed(names)}. Rename one.")

@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from silotune.data.cells import UnusableRowError, as_text, cell_of, fold, shown
+from silotune.data.limits import check_nesting
 from silotune.data.record import Turn
 
 _ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
@@ -30,6 +31,7 @@ def _messages(cell: Any) -> list[Any]:
             raise UnusableRowError("the messages are not valid JSON", _LAYOUT) from None
     if cell is not None and not isinstance(cell, list):
         raise UnusableRowError("the messages are not a list", _LAYOUT)
+    check_nesting(cell)
     return cell or []
 
 

@@ -10,7 +10,7 @@ from silotune.data.cells import fold
 from silotune.data.quoting import Dialect, split_rows
 
 DELIMITERS = ("\t", ";", ",", "|")
-_SAMPLE_ROWS = 60
+SAMPLE_ROWS = 60
 _SAMPLE_LINES = 2000
 _NUMBER = re.compile(r"[-+]?\d+([.,]\d+)?")
 
@@ -35,21 +35,34 @@ def find_header(
     sample = samples[delimiter]
     if given or not sample:
         return Header(Dialect(delimiter), None, list(given or ()))
-    position = _named_row(sample, expected)
+    position = header_position(sample, expected)
     if position is None:
-        position = _first_full_row(sample)
-        cells = sample[position][1]
-        if not _hits(cells, expected) and _is_data(cells, [row for _, row in sample[position + 1 :]]):
-            return Header(Dialect(delimiter), None, [f"column_{number}" for number in range(1, len(cells) + 1)])
+        width = len(sample[_first_full_row(sample)][1])
+        return Header(Dialect(delimiter), None, [f"column_{number}" for number in range(1, width + 1)])
     line, cells = sample[position]
     dialect = Dialect(delimiter, padded=len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]))
     cells = next(split_rows(lines, dialect, line))[1] or cells
     return Header(dialect, line, cells)
 
 
+def header_position(sample: Sample, expected: Set[str]) -> int | None:
+    """Which of the first rows that are not blank is the header, if any."""
+    position = _named_row(sample, expected)
+    if position is not None:
+        return position
+    position = _first_full_row(sample)
+    cells, rest = sample[position][1], [row for _, row in sample[position + 1 :]]
+    return None if not _hits(cells, expected) and _is_data(cells, rest) else position
+
+
+def most_names(sample: Sample, expected: Set[str]) -> int:
+    """How many of the expected columns the likeliest header row names."""
+    return max((_hits(cells, expected) for _, cells in sample), default=0)
+
+
 def _sample(lines: Sequence[str], dialect: Dialect) -> Sample:
     rows = ((line, cells) for line, cells in split_rows(lines, dialect) if cells and "".join(cells).strip())
-    return list(islice(rows, _SAMPLE_ROWS))
+    return list(islice(rows, SAMPLE_ROWS))
 
 
 def _score(sample: Sample, expected: Set[str], given: Sequence[str] | None) -> tuple[int, int, float]:
@@ -87,7 +100,23 @@ def _first_full_row(sample: Sample) -> int:
     """Titles are narrower than the table, or padded to its width with empty cells."""
     widths = Counter(_filled(cells) for _, cells in sample)
     width = max(widths, key=lambda width: (widths[width], width))
-    return next(position for position, (_, cells) in enumerate(sample) if _filled(cells) >= width)
+    position = next(position for position, (_, cells) in enumerate(sample) if _filled(cells) >= width)
+    return position + _spans_columns(sample[position][1][:width], [row for _, row in sample[position + 1 :]])
+
+
+def _spans_columns(cells: list[str], rest: list[list[str]]) -> bool:
+    """Whether this is a row of headings over groups of columns: it has gaps, and a row of names follows it."""
+    if len(rest) < 2 or all(cell.strip() for cell in cells[1:]):
+        return False
+    names = [cell.strip() for cell in rest[0][: len(cells)]]
+    return len(names) == len(cells) and all(names) and _names_numbers(names, rest[1:])
+
+
+def _names_numbers(names: list[str], rows: list[list[str]]) -> bool:
+    return any(
+        not _NUMBER.fullmatch(name) and all(at < len(row) and _NUMBER.fullmatch(row[at].strip()) for row in rows)
+        for at, name in enumerate(names)
+    )
 
 
 def _is_data(first: list[str], rest: list[list[str]]) -> bool:

@@ -29,8 +29,13 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return plain if len(plain) == len(pairs) else _Repeating(pairs)
 
 
+def _integer(digits: str) -> int | str:
+    """Python refuses to convert thousands of digits, and one such cell must not spoil the whole file."""
+    return int(digits) if len(digits) < 600 else digits
+
+
 # Not strict: people paste tabs and line breaks into strings, and the meaning is clear.
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, strict=False)
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_int=_integer, strict=False)
 
 
 def parse_json(text: str, source: str, expected: Set[str], *, by_line: bool) -> Parsed:
@@ -62,7 +67,7 @@ def _is_whole_row(line: str) -> bool:
 def _reason(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         return error.msg.removesuffix(" at").removesuffix(" starting")
-    return "nested too deeply" if isinstance(error, RecursionError) else "a number is too long"
+    return "nested too deeply"
 
 
 def _documents(text: str) -> list[Any]:

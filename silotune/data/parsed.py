@@ -20,6 +20,7 @@ class Parsed:
     rows: list[dict[str, Any]] = field(default_factory=list)
     places: list[int] = field(default_factory=list)
     place_name: str = "line"
+    place_titles: list[str] = field(default_factory=list)
     malformed: list[Fault] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from silotune.data.cells import Choices, Row, UnusableRowError, cell_of, has, listed, shown, text_of
 from silotune.data.chat import read_turns
+from silotune.data.limits import check_length, check_nesting
 from silotune.data.record import UNSUPERVISED, Record, Turn
 from silotune.data.template import Template, parse_template
 from silotune.schema.columns import Columns, Task
@@ -103,6 +104,7 @@ class Recorder:
         layout = self._layout(row)
         if layout == "messages":
             turns = read_turns(cell_of(row, self._messages), labelled=self._labelled)
+            check_length(sum(len(turn.content) for turn in turns))
             return {"turns": tuple(Turn(turn.role, _prose(turn.content, "messages")) for turn in turns)}
         if layout == "prompt":
             question = Turn("user", self._fill(row, "prompt"))
@@ -113,7 +115,11 @@ class Recorder:
 
     def _fill(self, row: Row, key: str) -> str:
         template = self._templates[key]
+        for column in template.columns:
+            if not isinstance(cell := cell_of(row, column), str):
+                check_nesting(cell)
         text = template.fill(row)
+        check_length(len(text or ""))
         if text is None and self._labelled:
             raise UnusableRowError(
                 f"the {key} is empty (column {listed(template.columns)})",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from silotune.data import advice
 from silotune.data.cells import Choices, UnusableRowError, fold, listed, shown, text_of
+from silotune.data.layouts import with_layout
 from silotune.data.parsed import Fault
 from silotune.data.record import Record
 from silotune.data.recorder import Recorder, UnknownLabelError, label_columns
@@ -26,6 +27,8 @@ class Records:
     """One for each unusable row. They quote cells, so they stay at the site."""
     filtered: int
     """Rows that `filter` or `exclude` left out."""
+    faults: tuple[Fault, ...] = ()
+    """The same problems, in parts."""
 
 
 def supervised(columns: Columns, labels: Sequence[str]) -> list[str]:
@@ -41,6 +44,7 @@ def to_records(
     Without it, only the settings and the column names can raise one. An operator who chooses `labels` could otherwise
     learn from a failure whether some value occurs in the data.
     """
+    columns = with_layout(columns, task, table.columns)
     recorder = Recorder(columns, task, labels, labelled=labelled)
     rules = _checked_rules(table, columns, recorder, labelled)
     records: list[Record] = []
@@ -66,7 +70,7 @@ def to_records(
         raise InputError("\n".join([advice.summarise(table, faults), *lines]))
     if strict and not records:
         raise InputError(_nothing_left(table, rules))
-    return Records(records, [advice.describe(table, fault) for fault in faults], filtered)
+    return Records(records, [advice.describe(table, fault) for fault in faults], filtered, tuple(faults))
 
 
 def _checked_rules(table: Table, columns: Columns, recorder: Recorder, labelled: bool) -> Rules:

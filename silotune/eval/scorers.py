@@ -3,7 +3,6 @@
 A scorer takes answers and references, and gives a value for each: NaN where the pair does not define one.
 """
 
-import importlib.util
 import math
 import re
 from collections import defaultdict
@@ -17,6 +16,7 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModel, Aut
 
 from silotune.eval.toxicity import load_toxicity
 from silotune.schema.errors import InputError
+from silotune.schema.extras import require_extra
 from silotune.schema.metrics import Scoring
 from silotune.training import hub
 
@@ -38,7 +38,7 @@ def load_scorers(scoring: Scoring, final: bool, paths: Mapping[str, str], device
     if "toxicity" in wanted:
         name = scoring.toxicity_model
         if name.partition(":")[0] == "detoxify":
-            _require("detoxify")
+            require_extra("detoxify", "scorers", "Scoring toxicity with Detoxify")
         toxicity = load_toxicity(name, paths.get(name), scoring.toxicity_label, device)
         scorers["toxicity"] = lambda answers, _: toxicity(answers)
     return scorers
@@ -53,11 +53,6 @@ def bleu(answers: Sequence[str], references: Sequence[str]) -> list[float]:
         float(sentence_bleu([reference.split()], answer.split(), smoothing_function=smoothing))
         for answer, reference in zip(answers, references, strict=True)
     ]
-
-
-def _require(package: str) -> None:
-    if importlib.util.find_spec(package) is None:
-        raise InputError(f'This metric needs the package {package}. Install it with: pip install ".[scorers]"')
 
 
 def _label_accuracy(labels: Sequence[str]) -> Scorer:
@@ -89,7 +84,7 @@ def _rouge_l() -> Scorer:
 @lru_cache(maxsize=1)
 def _bertscore(name: str, source: str, layer: int | None, device: torch.device) -> Scorer:
     """The package does the scoring. Its own loader would take pickled weights, and run a shell for some names."""
-    _require("bert_score")
+    require_extra("bert_score", "scorers", "BERTScore")
     from bert_score.utils import bert_cos_score_idf, model2layers
 
     layer = layer or model2layers.get(name) or model2layers.get(Path(name).name)

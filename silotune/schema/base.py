@@ -1,10 +1,19 @@
 """The strict base model, and field types that several schemas share."""
 
+from collections.abc import Collection
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from silotune.schema.errors import nearest
+
+
+class UnknownKeyError(ValueError):
+    def __init__(self, key: str, known: Collection[str]) -> None:
+        guess = nearest(key, known)
+        fix = f"Did you mean '{guess}'?" if guess else f"The keys here are {', '.join(known)}."
+        super().__init__(f"unknown key {key!r:.80}. {fix}")
+        self.key = key
 
 
 class Strict(BaseModel):
@@ -17,9 +26,7 @@ class Strict(BaseModel):
     def _refuse_unknown_keys(cls, given: Any) -> Any:
         for key in given if isinstance(given, dict) else ():
             if key not in cls.model_fields:
-                guess = nearest(str(key), cls.model_fields)
-                fix = f"Did you mean '{guess}'?" if guess else f"The keys here are {', '.join(cls.model_fields)}."
-                raise ValueError(f"unknown key '{key}'. {fix}")
+                raise UnknownKeyError(str(key), cls.model_fields)
         return given
 
 

@@ -35,7 +35,8 @@ class Columns(Strict):
     map: dict[str, dict[str, Value]] = Field({}, description="Values to rename: `{column = {old = new}}`.")
     filter: dict[str, Values] = Field({}, description="Keep only rows with these values: `{column = [values]}`.")
     exclude: dict[str, Values] = Field({}, description="Leave out rows with these values: `{column = [values]}`.")
-    header: list[str] | None = Field(None, description="Column names, for a CSV or TSV file that has no header row.")
+    header: list[str] | None = Field(None, description="Column names, for a table that has no header row.")
+    sheet: str | None = Field(None, description="The sheet to read, in a workbook that holds several tables.")
     file_format: Literal["csv", "tsv", "json", "jsonl", "parquet", "text"] | None = Field(
         None, description="The file's format, where its name and content mislead."
     )
@@ -47,7 +48,7 @@ class Columns(Strict):
     def _compiles(cls, pattern: str | None) -> str | None:
         try:
             re.compile(pattern or "")
-        except re.error as error:
+        except (re.error, OverflowError, RecursionError) as error:
             raise ValueError(f"not a regular expression: {error}") from None
         return pattern
 

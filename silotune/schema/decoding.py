@@ -14,6 +14,7 @@ _MARKS = (
 )
 # Western languages do not put four accented letters in a row. Cyrillic, Greek and East Asian code pages look just so.
 _OTHER_SCRIPT = re.compile(rb"[\xc0-\xff]{4}")
+_FENCE = re.compile(r"\s*```\w* *\n")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -38,6 +39,19 @@ def decode(raw: bytes, source: str, encoding: str | None = None, *, keep_invalid
         if not is_valid(line):
             raise InputError(f"{source}, line {number}: the text is not UTF-8 or Windows-1252. Save the file as UTF-8.")
     return "".join(lines)
+
+
+def unix_lines(text: str) -> str:
+    # DOS-era exporters end the file with Ctrl-Z.
+    return text.replace("\r\n", "\n").replace("\r", "\n").removesuffix("\x1a")
+
+
+def unfenced(text: str) -> str:
+    """Without the Markdown fence that comes along when a file is copied from a page. Lines keep their numbers."""
+    opening = _FENCE.match(text)
+    if opening and (body := text.rstrip()).endswith("\n```"):
+        return "\n" * opening[0].count("\n") + body[opening.end() : -3]
+    return text
 
 
 def is_valid(text: str) -> bool:

@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import re
 import tomllib
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,12 +11,20 @@ from typing import Any, TypeVar
 
 import tomli_w
 from pydantic import BaseModel, TypeAdapter, ValidationError
-from pydantic_core import ErrorDetails
 
 from silotune.schema.decoding import decode
 from silotune.schema.errors import InputError
+from silotune.schema.mistakes import describe as describe
+from silotune.schema.toml import check_depth, parse_toml
 
 Model = TypeVar("Model", bound=BaseModel)
+
+MAX_SETTINGS_BYTES = 20_000_000
+
+_SIGN = r"[-=+@\uff0b\uff0d\uff1d\uff20]"
+_FORMULA = re.compile(rf"[\t\r]|[\s\0-\x1f\u200b\ufeff]*{_SIGN}")
+# A spreadsheet that expects another separator than the comma starts new cells here, and may ignore our quotes.
+_INNER_FORMULA = re.compile(rf'(?<=[;\t\r\n])(?="*{_SIGN})')
 
 
 def full_path(path: str | Path, root: Path = Path()) -> Path:
@@ -26,16 +35,19 @@ def full_path(path: str | Path, root: Path = Path()) -> Path:
 def load_toml(path: Path, schema: type[Model], overrides: Iterable[str] = ()) -> Model:
     """Read a TOML file, apply `key.path=value` overrides, and validate it."""
     try:
-        document = tomllib.loads(decode(_read(path), str(path)).replace("\r\n", "\n").replace("\r", "\n"))
-    except tomllib.TOMLDecodeError as error:
+        with path.open("rb") as file:
+            raw = file.read(MAX_SETTINGS_BYTES + 1)
+    except OSError as error:
+        raise _unreadable(path, error) from None
+    if len(raw) > MAX_SETTINGS_BYTES:
         raise InputError(
-            f"{path} is not valid TOML: {error}. Text needs straight quotes, decimals need a point, "
-            "and a path with backslashes needs single quotes."
-        ) from None
+            f"{path} is above the limit of {MAX_SETTINGS_BYTES / 1e6:g} MB for settings. Is it a data file?"
+        )
+    document = parse_toml(decode(raw, str(path)), str(path))
     try:
         return schema.model_validate(apply_overrides(document, overrides))
     except ValidationError as error:
-        raise InputError(f"{path}: {describe(error)}") from None
+        raise InputError(f"{path}: {describe(error, schema)}") from None
 
 
 def load_json(path: Path, schema: type[Model]) -> Model:
@@ -65,8 +77,9 @@ def csv_text(rows: Iterable[Iterable[Any]]) -> str:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe marks it as text."""
 
     def inert(cell: Any) -> Any:
-        risky = isinstance(cell, str) and (cell.lstrip().startswith(tuple("=+-@")) or cell.startswith(("\t", "\r")))
-        return f"'{cell}" if risky else cell
+        if not isinstance(cell, str):
+            return cell
+        return ("'" if _FORMULA.match(cell) else "") + _INNER_FORMULA.sub("'", cell)
 
     text = io.StringIO(newline="")
     csv.writer(text).writerows(map(inert, row) for row in rows)
@@ -83,35 +96,21 @@ def write_atomically(path: Path, content: bytes) -> None:
     partial.replace(path)
 
 
-def describe(error: ValidationError) -> str:
-    """The first problem, in words. Later ones often follow from it."""
-    first = error.errors()[0]
-    key = ".".join(str(part) for part in first["loc"] if part != "[key]")
-    return f"`{key}`: {_problem(first)}" if key else _problem(first)
-
-
-def _problem(error: ErrorDetails) -> str:
-    if error["type"] == "missing":
-        return "this key is required. Add it."
-    if error["type"] == "value_error":
-        return str(error["ctx"]["error"])
-    if error["loc"][-1:] == ("[key]",):
-        return "a name takes up to 64 letters, digits, dots, dashes and underscores, and starts with a letter or digit."
-    wants_table = error["type"] in ("model_type", "dict_type")
-    wanted = "should be a table" if wants_table else error["msg"].removeprefix("Input ")
-    return f"{wanted}, but is {error['input']!r:.80}."
-
-
 def _read(path: Path) -> bytes:
     try:
         return path.read_bytes()
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+        raise _unreadable(path, error) from None
+
+
+def _unreadable(path: Path, error: OSError) -> InputError:
+    return InputError(f"Cannot read {path}: {error.strerror}. Check the path.")
 
 
 def apply_overrides(document: dict[str, Any], overrides: Iterable[str]) -> dict[str, Any]:
     for override in overrides:
         _apply(document, override)
+    check_depth(document, "An override")
     return document
 
 
@@ -131,7 +130,7 @@ def _apply(document: dict[str, Any], override: str) -> None:
         return
     try:
         document[last] = tomllib.loads(f"value = {text}")["value"]
-    except tomllib.TOMLDecodeError:
+    except (ValueError, RecursionError):
         # A shell strips quotes, so a bare word is text.
         document[last] = text
 

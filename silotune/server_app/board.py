@@ -1,17 +1,15 @@
 """Each round's figures, for TensorBoard."""
 
-import importlib.util
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from silotune.schema.errors import InputError
+from silotune.schema.extras import require_extra
 from silotune.schema.run import Round
 
 
 def check_tensorboard() -> None:
-    if importlib.util.find_spec("tensorboard") is None:
-        raise InputError('`tensorboard = true` needs that package. Install it with: pip install ".[tensorboard]"')
+    require_extra("tensorboard", "tensorboard", "`tensorboard = true`")
 
 
 @contextmanager

@@ -141,7 +141,7 @@ def test_reads_what_the_csv_module_writes(read, texts, delimiter, quote_all):
 @given(st.text('a1 ,;\t"\n\\\0', max_size=40), st.sampled_from(["\n" * 4, "text,label\n"]))
 def test_no_text_raises(read, text, header):
     table = read(header + text)
-    assert all(tuple(row) == table.columns for row in table.rows)
+    assert all(tuple(row) == table.columns[: len(row)] for row in table.rows)
 
 
 @pytest.mark.parametrize("note", ["x;id;note;outcome;a;b;c", "x\tid\tnote\toutcome\ty", "x|id|note|outcome|y"])

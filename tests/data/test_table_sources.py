@@ -140,7 +140,11 @@ def test_a_hugging_face_source(datasets, tmp_path):
 
 @pytest.mark.parametrize(
     ("source", "message"),
-    [("hf:org/x", "hf:NAME:SPLIT"), ("hf:pandas:train", "hf:NAME:SPLIT"), ("hf:org/x:train", r'install "\.\[datasets')],
+    [
+        ("hf:org/x", "hf:NAME:SPLIT"),
+        ("hf:pandas:train", "hf:NAME:SPLIT"),
+        ("hf:org/x:train", r"install .silotune\[datasets"),
+    ],
 )
 def test_refused_hugging_face_sources(monkeypatch, source, message):
     monkeypatch.setitem(sys.modules, "datasets", None)
