@@ -16,31 +16,43 @@ os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
 
 if TYPE_CHECKING:
     from silotune.api.auditing import AuditResult, audit
+    from silotune.api.checking import check, check_job
     from silotune.api.comparing import CompareResult, compare
     from silotune.api.evaluating import evaluate
     from silotune.api.exporting import export
+    from silotune.api.flower_app import AppResult, app
     from silotune.api.planning import JobPlan, plan
     from silotune.api.predicting import Prediction, predict
+    from silotune.api.proposing import InitResult, init
     from silotune.api.running import RunResult, demo, run
     from silotune.schema.errors import InputError, RunError, SilotuneError
+    from silotune.schema.findings import FileCheck, JobCheck
     from silotune.schema.progress import Watcher
     from silotune.server_app.jobs import load_job
 
 __all__ = [
+    "AppResult",
     "AuditResult",
     "CompareResult",
+    "FileCheck",
+    "InitResult",
     "InputError",
+    "JobCheck",
     "JobPlan",
     "Prediction",
     "RunError",
     "RunResult",
     "SilotuneError",
     "Watcher",
+    "app",
     "audit",
+    "check",
+    "check_job",
     "compare",
     "demo",
     "evaluate",
     "export",
+    "init",
     "load_job",
     "plan",
     "predict",
@@ -49,13 +61,17 @@ __all__ = [
 
 _HOMES = {
     "api.auditing": ("AuditResult", "audit"),
+    "api.checking": ("check", "check_job"),
     "api.comparing": ("CompareResult", "compare"),
     "api.evaluating": ("evaluate",),
     "api.exporting": ("export",),
+    "api.flower_app": ("AppResult", "app"),
     "api.planning": ("JobPlan", "plan"),
     "api.predicting": ("Prediction", "predict"),
+    "api.proposing": ("InitResult", "init"),
     "api.running": ("RunResult", "demo", "run"),
     "schema.errors": ("InputError", "RunError", "SilotuneError"),
+    "schema.findings": ("FileCheck", "JobCheck"),
     "schema.progress": ("Watcher",),
     "server_app.jobs": ("load_job",),
 }

@@ -20,6 +20,10 @@ def describe(table: Table, fault: Fault) -> str:
     return f"{table.source}, {table.where(fault.place)}: {fault.cause}. {fault.fix}"
 
 
+def no_rows(table: Table) -> str:
+    return f"{table.source} has no rows. Check that it is the right file, and was exported whole."
+
+
 def summarise(table: Table, faults: Sequence[Fault]) -> str:
     """The count, and a few rows: the first of each kind of fault, so that one run shows all that needs mending."""
     if len(faults) == 1:

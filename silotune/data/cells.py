@@ -52,7 +52,11 @@ def as_text(cell: Any) -> str:
 
 def fold(text: str) -> str:
     """What remains of a name or value when case, surrounding space and the `.0` of a whole number are ignored."""
-    text = unicodedata.normalize("NFC", text.strip().casefold())
+    return without_point(unicodedata.normalize("NFC", text.strip().casefold()))
+
+
+def without_point(text: str) -> str:
+    """`1.0` as `1`, and any other text as it is."""
     number = _WHOLE_NUMBER.fullmatch(text)
     return number[1] if number else text
 

@@ -66,6 +66,13 @@ def _is_whole_row(line: str) -> bool:
 
 def _reason(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
+        ahead = error.doc[error.pos : error.pos + 2]
+        if ahead.startswith(("//", "/*", "#")):
+            return "JSON has no comments"
+        if ahead.startswith("'"):
+            return "JSON needs double quotes"
+        if ahead.startswith(("]", "}")) and error.doc[: error.pos].rstrip().endswith(","):
+            return "a comma follows the last item"
         return error.msg.removesuffix(" at").removesuffix(" starting")
     return "nested too deeply"
 

@@ -111,7 +111,7 @@ def _missing(table: Table, key: str, column: str) -> str:
 
 def _nothing_left(table: Table, rules: Rules) -> str:
     if not table.rows:
-        return f"{table.source} has no rows. Check that it is the right file, and was exported whole."
+        return advice.no_rows(table)
     found = "; ".join(
         f"{shown(column)} holds {listed(dict.fromkeys(text_of(row, column) for row in table.rows))}"
         for column in rules.keep | rules.drop

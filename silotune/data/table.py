@@ -19,7 +19,7 @@ from silotune.data.jsonfile import parse_json
 from silotune.data.layouts import KNOWN_NAMES
 from silotune.data.limits import LIMITS, Limits
 from silotune.data.parsed import Fault, Parsed
-from silotune.data.template import parse_template
+from silotune.data.template import named_columns
 from silotune.data.workbook import parse_workbook
 from silotune.schema.columns import Columns
 from silotune.schema.decoding import decode, unfenced, unix_lines
@@ -182,11 +182,7 @@ def _is_table(text: str, columns: Columns) -> bool:
 
 def _named(columns: Columns) -> set[str]:
     """The folded names of the columns that the settings name."""
-    names = [columns.label, columns.messages, columns.unit, columns.group, *(columns.labels or {}).values()]
-    names += [*columns.map, *columns.filter, *columns.exclude]
-    for key in ("text", "text_pair", "prompt", "response"):
-        if template := getattr(columns, key):
-            names += parse_template(template, key).columns
+    names = [*named_columns(columns), columns.group, *columns.map, *columns.filter, *columns.exclude]
     return {fold(name) for name in names if name}
 
 

@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 
 from silotune.data.cells import Row, shown, text_of
+from silotune.schema.columns import Columns
 from silotune.schema.errors import InputError
 
 _TOKEN = re.compile(r"\{\{|\}\}|\{[^{}]+\}|[{}]|[^{}]+")
@@ -51,3 +52,12 @@ def parse_template(template: str, key: str) -> Template:
             f'Put the column in braces: {key} = "{{{name}}}".'
         )
     return Template(tuple(columns), tuple(literals))
+
+
+def named_columns(columns: Columns) -> list[str]:
+    """Those that become a record's text, labels or unit."""
+    names = [columns.label, columns.messages, columns.unit, *(columns.labels or {}).values()]
+    for key in ("text", "text_pair", "prompt", "response"):
+        if template := getattr(columns, key):
+            names += parse_template(template, key).columns
+    return [name for name in names if name]

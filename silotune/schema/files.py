@@ -32,8 +32,7 @@ def full_path(path: str | Path, root: Path = Path()) -> Path:
     return (root / os.path.expanduser(path)).absolute()  # noqa: PTH111
 
 
-def load_toml(path: Path, schema: type[Model], overrides: Iterable[str] = ()) -> Model:
-    """Read a TOML file, apply `key.path=value` overrides, and validate it."""
+def read_toml(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_SETTINGS_BYTES + 1)
@@ -43,7 +42,12 @@ def load_toml(path: Path, schema: type[Model], overrides: Iterable[str] = ()) ->
         raise InputError(
             f"{path} is above the limit of {MAX_SETTINGS_BYTES / 1e6:g} MB for settings. Is it a data file?"
         )
-    document = parse_toml(decode(raw, str(path)), str(path))
+    return parse_toml(decode(raw, str(path)), str(path))
+
+
+def load_toml(path: Path, schema: type[Model], overrides: Iterable[str] = ()) -> Model:
+    """Read a TOML file, apply `key.path=value` overrides, and validate it."""
+    document = read_toml(path)
     try:
         return schema.model_validate(apply_overrides(document, overrides))
     except ValidationError as error:

@@ -131,7 +131,7 @@ def test_overrides_from_a_run_config():
 @pytest.mark.parametrize("recipe", sorted(Path(__file__).parents[2].glob("recipes/*.toml")), ids=lambda path: path.name)
 def test_the_recipes_are_valid_private_jobs(recipe):
     # The memorization study measures what a model leaks when nothing protects it.
-    assert load_job(recipe).privacy.mechanism == ("none" if recipe.stem == "memorization" else "dp-sgd")
+    assert load_job(recipe).privacy.accounted == (recipe.stem != "memorization")
 
 
 @pytest.mark.parametrize(

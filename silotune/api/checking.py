@@ -1,0 +1,124 @@
+"""How files are read, before anything is trained."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from silotune.data.guess import (
+    Guess,
+    NoGuessError,
+    guess,
+    in_order,
+    label_counts,
+    merge_spellings,
+    open_table,
+    settings_of,
+)
+from silotune.data.layouts import with_layout
+from silotune.data.lengths import Ruler
+from silotune.data.profile import profiles
+from silotune.data.survey import Survey, only_read
+from silotune.data.table import Table, locate, read_table
+from silotune.schema.columns import Columns, Task
+from silotune.schema.errors import InputError
+from silotune.schema.files import full_path, load_toml, read_toml
+from silotune.schema.findings import FileCheck, JobCheck
+from silotune.schema.job import Job
+from silotune.schema.settings import Privacy, Training
+from silotune.schema.site import Site
+from silotune.server_app.jobs import load_job
+
+_MAX_LENGTH = Training().max_length
+_MAX_ROWS_PER_UNIT = Privacy().max_rows_per_unit
+
+
+def check(
+    file: str | Path,
+    *,
+    test: str | Path | None = None,
+    columns: Mapping[str, Any] | None = None,
+    task: Task | None = None,
+    model: str | None = None,
+    max_length: int = _MAX_LENGTH,
+) -> FileCheck:
+    """Report on a data file, and on what it shares with a held-out file.
+
+    `columns` holds keys of `[data]`; those that the task still needs are guessed, but never `unit`. With `model`, its
+    tokenizer counts the tokens. Raises `InputError` only for a file that cannot be read at all: see `errors`.
+    """
+    if max_length < 1:
+        raise InputError(f"`max_length` is {max_length}. Give a positive number of tokens.")
+    table, given = open_table(locate(str(file), Path.cwd()), settings_of(columns))
+    try:
+        guessed = guess(table, profiles(table), given, task)
+    except NoGuessError as error:
+        if task or test or columns:
+            raise
+        return only_read(table, str(error))
+    held = None if test is None else open_table(locate(str(test), Path.cwd()), settings_of(columns))[0]
+    labels = _labels_found(guessed, [table, held] if held else [table])
+    return Survey(guessed, labels, Ruler(max_length, model), _MAX_ROWS_PER_UNIT).of(table, held)
+
+
+def check_job(path: str | Path, *, data_root: str | Path | None = None, overrides: Sequence[str] = ()) -> JobCheck:
+    """Report on every data file that a job file or a site file names, as it says to read them."""
+    path = full_path(path)
+    if {"policy", "datasets", "populations"} & read_toml(path).keys():
+        if data_root:
+            raise InputError("A site file's paths always start at its own folder. Leave out --data-root.")
+        return JobCheck(files=dict(_of_site(load_toml(path, Site, overrides), path.parent)))
+    files = dict(_of_job(load_job(path, data_root, overrides)))
+    if not files:
+        raise InputError(f"{path} names no data files. Each hospital can check its own, given its site file.")
+    return JobCheck(files=files)
+
+
+def _of_job(job: Job) -> Iterator[tuple[str, FileCheck]]:
+    ruler = Ruler(job.training.max_length, job.model)
+
+    def surveyed(columns: Columns, train: str, test: str | None, private: bool = True) -> FileCheck:
+        table = read_table(train, columns)
+        columns = with_layout(columns, job.task, table.columns)
+        survey = Survey(Guess(job.task, columns, {}), job.labels, ruler, job.privacy.max_rows_per_unit, private)
+        # A job that tunes on a share of its training units promises not to open its held-out files.
+        return survey.of(table, read_table(test, columns) if test and not job.holdout else None)
+
+    if job.split:
+        yield "split", surveyed(job.data.over(Columns()), job.split.train, job.split.test)
+    for name, site in job.sites.items():
+        if site.train:
+            yield f"sites.{name}", surveyed(site.over(job.data), site.train, site.test)
+    if public := job.validation:
+        own = Columns(**{key: getattr(public, key) or "" for key in ("unit", "unit_pattern", "group")})
+        yield "validation", surveyed(own.over(public.over(job.data)), public.file, None, private=False)
+
+
+def _of_site(site: Site, folder: Path) -> Iterator[tuple[str, FileCheck]]:
+    model = next(iter(site.policy.models), None)
+    if model in site.model_folders:
+        model = locate(site.model_folders[model], folder)
+    ruler = Ruler(min(_MAX_LENGTH, site.policy.max_length), model)
+    for name, dataset in site.datasets.items():
+        columns = dataset.over(Columns())
+        tasks: list[Task] = ["classification", "multi-label", "generation"]
+        task = next((task for task in tasks if columns.maps(task)), None)
+        if task is None:
+            raise InputError(
+                f"[datasets.{name}] names the columns of no task. Set `text` with `label` or `labels`, "
+                "`prompt` with `response`, `messages`, or `text` alone."
+            )
+        tables = [read_table(locate(file, folder), columns) for file in (dataset.train, dataset.test) if file]
+        known = Guess(task, columns, {})
+        found = Survey(known, _labels_found(known, tables), ruler, _MAX_ROWS_PER_UNIT).of(*tables)
+        count = found.units.count if found.units else found.records
+        if not dataset.size / 2 <= count <= dataset.size * 2:
+            far = f"`size` is {dataset.size:,}, far from the {count:,} units. Declare a round figure near that."
+            found = found.model_copy(update={"warnings": [*found.warnings, far]})
+        yield f"datasets.{name}", found
+
+
+def _labels_found(guessed: Guess, tables: Sequence[Table]) -> list[str]:
+    if guessed.task != "classification":
+        return list(guessed.columns.labels or ()) if guessed.task == "multi-label" else []
+    return in_order(merge_spellings(sum((label_counts(table, guessed.columns) for table in tables), Counter())))
