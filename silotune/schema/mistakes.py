@@ -7,7 +7,7 @@ from typing import get_args, get_origin
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from silotune.schema.base import UnknownKeyError
+from silotune.schema.base import NAME_PATTERN, UnknownKeyError
 from silotune.schema.errors import nearest
 
 _UNQUOTED = re.compile(r"\s*([-+]?[\d.,]+(e[-+]?\d+)?|true|false)\s*", re.IGNORECASE)
@@ -26,7 +26,7 @@ def _problem(error: ErrorDetails) -> str:
         return "this key is required. Add it."
     if error["type"] == "value_error":
         return str(error["ctx"]["error"])
-    if error["loc"][-1:] == ("[key]",):
+    if error["loc"][-1:] == ("[key]",) or error.get("ctx", {}).get("pattern") == NAME_PATTERN:
         return "a name takes up to 64 letters, digits, dots, dashes and underscores, and starts with a letter or digit."
     if error["type"] == "too_long":
         return f"has {error['ctx']['actual_length']:,} entries, above the limit of {error['ctx']['max_length']:,}."
