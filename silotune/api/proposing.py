@@ -135,7 +135,7 @@ def _holds_out(proposal: Proposal) -> bool:
 def _guesses(proposal: Proposal, *, task_given: bool) -> Iterator[str]:
     if not task_given:
         yield f'task = "{proposal.task}": from the columns'
-    if proposal.labels:
+    if proposal.task == "classification":
         yield f"labels = {toml_value(proposal.labels)}: read from the training files"
     common = _common(proposal)
     for site in proposal.sites:

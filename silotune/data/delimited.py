@@ -42,13 +42,15 @@ def _rows(lines: list[str], header: Header, malformed: list[Fault]) -> Iterator[
         elif needed <= len(cells) < width or fits(cells, width):
             yield line + 1, cells
         else:
-            malformed.append(_ragged(line + 1, len(cells), needed, header.dialect.delimiter))
+            malformed.append(_ragged(line + 1, cells, needed, header.dialect.delimiter))
 
 
-def _ragged(line: int, count: int, width: int, delimiter: str) -> Fault:
+def _ragged(line: int, cells: list[str], width: int, delimiter: str) -> Fault:
+    count, breaks = len(cells), sum(cell.count("\n") for cell in cells)
     fix = (
         f"Put cells that hold {delimiter!r} in double quotes."
         if count > width
         else "Add the missing cells, put cells with line breaks in double quotes, or delete the line."
     )
-    return Fault(line, f"the row has {count} {'cell' if count == 1 else 'cells'}, not {width}", fix)
+    runs_on = f", and its quotes run on to line {line + breaks}" if breaks else ""
+    return Fault(line, f"the row has {count} {'cell' if count == 1 else 'cells'}, not {width}{runs_on}", fix)

@@ -36,7 +36,7 @@ class Columns(Strict):
     filter: dict[str, Values] = Field({}, description="Keep only rows with these values: `{column = [values]}`.")
     exclude: dict[str, Values] = Field({}, description="Leave out rows with these values: `{column = [values]}`.")
     header: list[str] | None = Field(None, description="Column names, for a table that has no header row.")
-    sheet: str | None = Field(None, description="The sheet to read, in a workbook that holds several tables.")
+    sheet: Value | None = Field(None, description="The sheet to read, in a workbook that holds several tables.")
     file_format: Literal["csv", "tsv", "json", "jsonl", "parquet", "text"] | None = Field(
         None, description="The file's format, where its name and content mislead."
     )

@@ -29,7 +29,7 @@ def _problem(error: ErrorDetails) -> str:
     if error["loc"][-1:] == ("[key]",) or error.get("ctx", {}).get("pattern") == NAME_PATTERN:
         return "a name takes up to 64 letters, digits, dots, dashes and underscores, and starts with a letter or digit."
     if error["type"] == "too_long":
-        return f"has {error['ctx']['actual_length']:,} entries, above the limit of {error['ctx']['max_length']:,}."
+        return f"has {len(error['input']):,} entries, above the limit of {error['ctx']['max_length']:,}. Use fewer."
     wants_table = error["type"] in ("model_type", "dict_type")
     wanted = "should be a table" if wants_table else error["msg"].removeprefix("Input ")
     return f"{wanted}, but is {error['input']!r:.80}.{_fix(error)}"
