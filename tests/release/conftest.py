@@ -30,7 +30,7 @@ class Installation:
 
     @property
     def env(self):
-        inherited = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "VIRTUAL_ENV")}
+        inherited = {key: value for key, value in os.environ.items() if not key.startswith(("PYTHON", "VIRTUAL_ENV"))}
         path = f"{self.folder / 'venv/bin'}{os.pathsep}{os.environ['PATH']}"
         return inherited | {"PATH": path, "PIP_CONSTRAINT": (ROOT / "constraints.txt").as_uri()}
 
