@@ -156,8 +156,6 @@ class SplitJob(Strict):
                 f"the defence `{self.defence.mode}` draws on public text. Set `data.public` to a plain text file "
                 "that holds nobody's records."
             )
-        if self.data.public and self.data.public in (self.data.train, self.data.test):
-            raise ValueError("`data.public` is sent to the server unprotected. Name a file with nobody's records.")
         if self.compute.quantize != "none" or self.compute.checkpointing:
             raise ValueError("split learning has no `compute.quantize` or `compute.checkpointing`. Remove it.")
         if self.task == "generation" and not self.cut.back and not self.defence.trains_trunk:

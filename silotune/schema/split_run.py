@@ -79,6 +79,14 @@ class SplitSummary(Strict):
     matthews: float | None = None
 
 
+class RecordedStep(Strict):
+    """The header of a transcript's file: what only the client knows of each row, to score the attacks by."""
+
+    format: Literal[1] = 1
+    places: list[list[int]]
+    labels: list[int | None]
+
+
 class LabelInference(Strict):
     accuracy: float
     majority: float

@@ -59,7 +59,9 @@ class Calibrator(nn.Module):
                 best, state = loss, copy.deepcopy(self.state_dict())
         self.load_state_dict(state)
         variance = true[:, 1:].var((0, 1)).mean()
-        return float((measuring[1].square().mean() / variance).sqrt()), float((self._loss(*measuring) / variance).sqrt())
+        return float((measuring[1].square().mean() / variance).sqrt()), float(
+            (self._loss(*measuring) / variance).sqrt()
+        )
 
     def _correction(self, inputs: torch.Tensor) -> torch.Tensor:
         width, even = inputs.shape[-1] // 2, (inputs - self.mean) / self.spread.clamp(min=1e-6)

@@ -30,11 +30,15 @@ def public_tokens(path: str | None, tokenizer: Any) -> torch.Tensor:
     ids: list[int] = []
     for start in range(0, len(lines), 512):
         part = [line.encode(errors="replace").decode() for line in lines[start : start + 512]]
-        ids += [token for line in tokenizer(part, add_special_tokens=False, verbose=False)["input_ids"] for token in line]
+        ids += [
+            token for line in tokenizer(part, add_special_tokens=False, verbose=False)["input_ids"] for token in line
+        ]
         if len(ids) >= _MOST_PUBLIC:
             break
     if path and len(ids) < _LEAST_PUBLIC:
-        raise InputError(f"{path} has {len(ids):,} tokens, and `data.public` needs {_LEAST_PUBLIC:,}. Use a longer text.")
+        raise InputError(
+            f"{path} has {len(ids):,} tokens, and `data.public` needs {_LEAST_PUBLIC:,}. Use a longer text."
+        )
     return torch.tensor(ids)
 
 
@@ -76,10 +80,10 @@ class Guard:
         """For each of so many tokens, whether a secret one goes before it."""
         return self._stream.uniform(count) <= self.defence.insertion
 
-    def supports(self, ids: torch.Tensor, length: int | None = None) -> torch.Tensor:
+    def supports(self, ids: torch.Tensor) -> torch.Tensor:
         """[rows, sources - 1, positions]. They are as long as the private rows, and share any start token."""
         others = 0 if self.defence.mixing == "off" else self.defence.sources - 1
-        length = length or ids.shape[1]
+        length = ids.shape[1]
         chosen = self.passages(len(ids) * others, length).view(len(ids), others, length)
         if self._start is not None:
             chosen[ids[:, 0] == self._start, :, 0] = self._start

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch.func import functional_call
 from torch.nn.functional import linear
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING, DynamicCache
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING, AttentionInterface, DynamicCache
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
@@ -27,10 +28,24 @@ Tensors = Mapping[str, torch.Tensor]
 """Trained tensors under the adapter's names: LoRA's factors, or changes to the weights of those names."""
 
 
+def _attend(
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, *more: Any, **options: Any
+) -> Any:
+    """On a CPU, attention in bf16 goes backward several times slower than in fp32."""
+    dtype = query.dtype if query.is_cuda else torch.float32
+    output, _ = sdpa_attention_forward(module, query.to(dtype), key.to(dtype), value.to(dtype), *more, **options)
+    return output.to(query.dtype), None
+
+
+AttentionInterface.register("silotune_split", _attend)
+
+
 def causal_config(source: str) -> Any:
     config = hub.load_config(source, "classification", 2)
     if config.model_type not in FAMILIES:
-        raise InputError(f"'{source}' is a {config.model_type} model. Split learning needs one of {', '.join(FAMILIES)}.")
+        raise InputError(
+            f"'{source}' is a {config.model_type} model. Split learning needs one of {', '.join(FAMILIES)}."
+        )
     if getattr(config, "activation_function", None) == "gelu_new":
         # The same function, in one kernel.
         config.activation_function = "gelu_pytorch_tanh"
@@ -160,8 +175,8 @@ class Layers:
     def _add_lora(self, name: str, _: Any, inputs: tuple[torch.Tensor], output: torch.Tensor) -> torch.Tensor:
         if (a := self._tensors.get(f"{name}.lora_A.weight")) is None:
             return output
-        low = linear(inputs[0], a.to(self.dtype)) * self._scaling
-        return output + linear(low, self._tensors[f"{name}.lora_B.weight"].to(self.dtype))
+        low, b = linear(inputs[0], a.to(self.dtype)), self._tensors[f"{name}.lora_B.weight"].to(self.dtype)
+        return torch.addmm(output.flatten(0, -2), low.flatten(0, -2), b.T, alpha=self._scaling).view(output.shape)
 
     def _mask(self, index: int, places: torch.Tensor, offset: int) -> torch.Tensor | None:
         """None where attention is plainly causal. Padding is on the right, so no mask depends on a row."""
@@ -203,7 +218,7 @@ class Layers:
                 source,
                 config=self.config,
                 dtype=self.dtype,
-                attn_implementation="sdpa",
+                attn_implementation="silotune_split",
                 use_safetensors=True,
                 output_loading_info=True,
             )

@@ -68,7 +68,10 @@ class Link:
         else:
             self._channel = grpc.insecure_channel(target, options)
         self._remote, self._session = remote, ""
-        self._options = {"timeout": remote.deadline, "metadata": [("authorization", f"Bearer {token}")] if token else []}
+        self._options = {
+            "timeout": remote.deadline,
+            "metadata": [("authorization", f"Bearer {token}")] if token else [],
+        }
         self._lock = threading.Lock()
         self.traffic = Traffic()
 
@@ -123,7 +126,10 @@ class Link:
 
         def attempt() -> torch.Tensor:
             began = time.perf_counter()
-            sent = [chunk.SerializeToString() for chunk in wire.to_chunks(pb.Header(session=self._session, **fields), tensor)]
+            sent = [
+                chunk.SerializeToString()
+                for chunk in wire.to_chunks(pb.Header(session=self._session, **fields), tensor)
+            ]
             chunks = call(iter(sent), **self._options)
             try:
                 header = wire.read_header(chunks)

@@ -106,7 +106,9 @@ class Sessions:
             with file.open("rb") as content:
                 if hashlib.file_digest(content, "sha256").hexdigest() == digest:
                     state, _ = load_tensors(file)
-                    if all(name in state and state[name].shape == t.shape for name, t in session.tuning.tensors.items()):
+                    if all(
+                        name in state and state[name].shape == t.shape for name, t in session.tuning.tensors.items()
+                    ):
                         session.tuning.restore(state)
                         return
         raise StatusError(

@@ -62,7 +62,9 @@ def accumulate(
             with torch.no_grad():
                 # The guard sees each row's own gradient, so that its settings mean the same at any batch size.
                 correction = _norms(hidden - decoded) / _norms(decoded)
-                gradients = leaving = client.for_wire(guard.gradients(decoded.grad * count, sent.mixture, correction) / count)
+                gradients = leaving = client.for_wire(
+                    guard.gradients(decoded.grad * count, sent.mixture, correction) / count
+                )
             call = start(lambda: link.backward(leaving, step, number) if link else leaving)
             homeward.append((sent, clean.grad, call))
         if watch:

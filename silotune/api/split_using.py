@@ -1,0 +1,75 @@
+"""What is done with a finished split run: protected inference, and attacks on its transcript."""
+
+import uuid
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from scipy.special import expit, softmax
+
+from silotune.api.predicting import Prediction, _read, _typed
+from silotune.api.split import ATTACKS, TRANSCRIPT, connected, open_run, write_report
+from silotune.data.table import locate
+from silotune.schema.columns import Columns
+from silotune.schema.errors import InputError
+from silotune.schema.files import save_json
+from silotune.schema.split_run import Attacks
+from silotune.server_app.folder import held
+from silotune.split.attacks.conduct import attack
+from silotune.split.inference import class_logits, generate
+from silotune.split.trainer import restore
+from silotune.split.transcript import read_transcript
+from silotune.training.adapter import find_adapter, load_info, load_weights
+
+
+def split_predict(
+    run: str | Path,
+    texts: Sequence[str | tuple[str, str]] = (),
+    *,
+    file: str | Path | None = None,
+    local: bool = False,
+    overrides: Sequence[str] = (),
+    max_new_tokens: int = 256,
+) -> list[Prediction]:
+    """As `predict`, but with the trunk at a server and under the run's defence. There is no formal guarantee."""
+    if bool(texts) == (file is not None) or isinstance(texts, str):
+        raise InputError("Give either a list of texts or a file to predict for.")
+    folder, job = open_run(run, overrides)
+    info = load_info(find_adapter(folder.path))
+    if job.cut != open_run(run)[1].cut or job.recipe.model_copy(update={"model": info.recipe.model}) != info.recipe:
+        raise InputError("That override changes what was trained. Set only `model`, [server], [compute] or [data].")
+    source = None if file is None else locate(str(file), Path.cwd())
+    records = _typed(texts, info) if source is None else _read(source, job.data.over(Columns()), info)
+    with TemporaryDirectory() as state, connected(job, Path(state) if local else None) as client:
+        restore(client, folder.checkpoint)
+        weights = load_weights(folder.adapter, client.architecture)
+        client.open(uuid.uuid4().hex)
+        if client.link:
+            for name in client.trunk_shapes():
+                client.link.upload(name, torch.from_numpy(weights[name]))
+        if job.task == "generation":
+            answers = zip(records, generate(client, records, max_new_tokens), strict=True)
+            return [Prediction(record.row + 1, text=text, stopped=ended) for record, (text, ended) in answers]
+        logits = class_logits(client, client.architecture.encoder(job.recipe.training).prompts(records))
+    several, predictions = job.task == "multi-label", []
+    for record, row in zip(records, expit(logits) if several else softmax(logits, axis=1), strict=True):
+        chances = dict(zip(job.labels, row.tolist(), strict=True))
+        labels = [label for label, p in chances.items() if p > 0.5] if several else [job.labels[row.argmax()]]
+        predictions.append(Prediction(record.row + 1, tuple(labels), chances))
+    return predictions
+
+
+def split_attack(run: str | Path, *, searches: int = 12, on_stage: Callable[[str], None] = lambda _: None) -> Attacks:
+    """Play the curious server on a run that was recorded, and write attacks.json and the report.
+
+    TAG, LAMP and BiSR are slow, and run on `searches` of the rows.
+    """
+    if searches < 0:
+        raise InputError(f"`searches` is {searches}. Give 0 or more.")
+    folder, job = open_run(run)
+    with held(folder.path):
+        attacks = attack(job, read_transcript(folder.path / TRANSCRIPT), searches, on_stage)
+        save_json(folder.path / ATTACKS, attacks)
+        write_report(folder)
+    return attacks

@@ -1,0 +1,73 @@
+"""Reading a split job, and its files."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from silotune.data.partition import hold_out, take_units
+from silotune.data.record import Example, Record
+from silotune.data.records import to_records
+from silotune.data.table import locate, read_table
+from silotune.schema.errors import InputError
+from silotune.schema.files import full_path, load_toml
+from silotune.schema.split import SplitJob
+from silotune.training.architecture import Architecture
+
+
+def load_split_job(path: str | Path, data_root: str | Path | None = None, overrides: Iterable[str] = ()) -> SplitJob:
+    """Data paths start at `data_root` or the job's folder, and those of credentials at the job's folder."""
+    path = full_path(path)
+    root = full_path(data_root).resolve() if data_root else path.parent.resolve()
+    if data_root and not root.is_dir():
+        raise InputError(f"The data root {root} is not a folder. Check the path.")
+    document = as_document(load_toml(path, SplitJob, overrides))
+    for name, keys, start in (
+        ("data", {"train", "test", "public"}, root),
+        ("server", {"ca", "token_file"}, path.parent),
+    ):
+        document[name] |= {key: locate(document[name][key], start) for key in document[name].keys() & keys}
+    places = (Path(locate(document["model"], start)) for start in (root, path.parent))
+    document["model"] = next((str(place.resolve()) for place in places if place.is_dir()), document["model"])
+    job = SplitJob.model_validate(document)
+    if job.data.public and Path(job.data.public).resolve() in (
+        Path(f).resolve() for f in (job.data.train, job.data.test) if f
+    ):
+        raise InputError(f"{path}: `data.public` is sent to the server unprotected. Name a file with nobody's records.")
+    return job
+
+
+def as_document(job: SplitJob) -> dict[str, Any]:
+    """With every default spelt out, so that it outlives a change of defaults."""
+    return job.model_dump(exclude_none=True) | job.model_dump(include={"data"}, exclude_none=True, exclude_unset=True)
+
+
+@dataclass(frozen=True)
+class Examples:
+    train: list[Example]
+    test: list[Example]
+    digests: dict[str, str]
+
+
+def read_examples(job: SplitJob) -> Examples:
+    """The client holds the data, so an unusable row is an error, with its text."""
+    data, digests = job.data, {}
+
+    def read(source: str) -> list[Record]:
+        table = read_table(source, data.columns)
+        digests[source] = table.digest()
+        return to_records(table, data.columns, job.task, job.labels, strict=True).records
+
+    def encode(records: list[Record], most: int | None) -> list[Example]:
+        encoder = Architecture.of(job.recipe).encoder(job.recipe.training)
+        return [each for each in encoder.encode(take_units(records, most, job.seed) if most else records) if each]
+
+    train = read(data.train)
+    if data.holdout:
+        train, test = hold_out(train, data.holdout, job.seed)
+    else:
+        test = read(data.test) if data.test else []
+    examples = Examples(encode(train, data.max_train_units), encode(test, data.max_test_units), digests)
+    if not examples.train:
+        raise InputError(f"{data.train} has no rows to train on. Check the file, the filters and `data.holdout`.")
+    return examples

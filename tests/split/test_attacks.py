@@ -1,0 +1,81 @@
+"""Each attack is run on a transcript that the test records, beside a control on which it must fail."""
+
+import json
+
+import pytest
+import torch
+
+from silotune.api.split import open_run, split_train
+from silotune.api.split_using import split_attack
+from silotune.privacy.stream import SecureStream
+from silotune.schema.split import Defence
+from silotune.split.attacks import labels, sip
+from silotune.split.attacks.conduct import attack
+from silotune.split.attacks.unmixing import gradient_directions, key_attack
+from silotune.split.mixing import draw_mixture
+from silotune.split.transcript import read_transcript
+from tests.split.rig import write_job
+
+
+@pytest.fixture(autouse=True)
+def briefly_trained(monkeypatch):
+    monkeypatch.setattr(sip, "_STEPS", 8)
+
+
+def recorded(folder, model, task, rows=12, **defence):
+    training = {"learning_rate": 1e-3, "micro_batch_size": 6}
+    job = write_job(folder, model, task, rows, defence=defence, training=training, data={"max_test_units": 1})
+    return split_train(job, local=True, record=True, out=folder / "run").folder
+
+
+def test_every_attack_reads_undefended_traffic(command, model_of, tmp_path):
+    run = recorded(tmp_path, model_of("gpt2"), "generation")
+    code, out, _ = command("split", "attack", run, "--searches", "2")
+    assert code == 0
+    scores = json.loads((run / "attacks.json").read_text())["rouge_l"]
+    assert min(scores[name] for name in ("sip", "bisr", "span", "key")) > 0.8
+    assert min(scores["tag"], scores["lamp"]) > scores["unrelated"] + 0.2
+    for text in (out, (run / "report.html").read_text()):
+        assert "The server can recover the text" in text
+        assert "no formal guarantee" in text
+
+
+def test_the_span_and_key_attacks_undo_mixguard_and_need_the_right_traffic(model_of, tmp_path):
+    run = recorded(tmp_path, model_of("llama"), "classification", mode="mixguard", support_weight=2.0)
+    found = split_attack(run, searches=0)
+    assert min(found.unmixed["span"], found.unmixed["key"]) > 0.8
+    assert min(found.tokens["span"], found.tokens["key"]) > 0.8 > found.tokens["sip"]
+    assert found.rouge_l["tag"] is None
+
+    rows = read_transcript(run / "transcript")
+    scrambled = [
+        (type(seen)(torch.randn_like(seen.messages), seen.replies, seen.gradients), truth) for seen, truth in rows
+    ]
+    control = attack(open_run(run)[1], scrambled, 0, print)
+    assert max(control.tokens.values()) < 0.2
+    assert max(control.unmixed.values()) == 0
+
+
+def test_with_no_gradients_there_is_no_key_and_no_label_to_find(model_of, tmp_path):
+    found = split_attack(recorded(tmp_path, model_of("gpt2"), "classification", mode="hardened"), searches=1)
+    assert found.rouge_l["key"] is found.labels is None
+    assert found.rouge_l["span"] is not None
+
+
+def test_the_key_survives_noise_of_three_times_the_gradient():
+    mixture, sources = draw_mixture(Defence(mode="mixguard"), 20, SecureStream(bytes(32))), torch.randn(20, 3, 32, 576)
+    gradients = mixture.key.float()[:, :, None, None] * torch.randn(20, 1, 32, 576) + 3 * torch.randn(20, 3, 32, 576)
+    directions = gradient_directions(list(gradients))
+    for messages, gradient, private in zip(mixture.mix(sources), gradients, sources[:, 0], strict=True):
+        assert (
+            torch.cosine_similarity(key_attack(messages, gradient, directions)[0].flatten(), private.flatten(), 0)
+            > 0.99
+        )
+
+
+def test_gradients_give_labels_away(model_of, tmp_path):
+    rows = read_transcript(recorded(tmp_path, model_of("gpt2"), "classification", rows=66) / "transcript")
+    gradients, known = [seen.gradients for seen, _ in rows], [truth.label for _, truth in rows]
+    assert labels.score_groups(labels.cluster(gradients, 2), known, 2).accuracy > 0.9
+    noise = [torch.randn(each.shape, generator=torch.Generator().manual_seed(at)) for at, each in enumerate(gradients)]
+    assert labels.score_groups(labels.cluster(noise, 2), known, 2).accuracy < 0.75

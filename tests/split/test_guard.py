@@ -1,0 +1,138 @@
+import pytest
+import torch
+
+from silotune.privacy.stream import SecureStream
+from silotune.schema.split import Defence
+from silotune.split import link as link_module
+from silotune.split import trunk_pb2 as pb
+from silotune.split.guard import Guard
+from silotune.split.inference import _continue, class_logits
+from silotune.split.jobs import read_examples
+from silotune.split.layers import Layers
+from silotune.split.mixing import draw_mixture, signed_weights
+from silotune.split.step import accumulate, micro_batches
+from tests import tiny
+from tests.split.rig import client_of, randomise, server, write_job
+
+
+def guard(positions=64, **keys):
+    def front(ids):
+        return torch.full((*ids.shape, 16), 2.0)
+
+    defence = Defence(**{"mode": "none"} | keys)
+    return Guard(defence, torch.arange(100, 400), tiny.tokenizer("gpt2"), positions, front, SecureStream(bytes(32)))
+
+
+@pytest.mark.parametrize("sources", [2, 3, 4, 7])
+def test_signs_cancel_the_supports_and_the_key_decodes_a_linear_map(sources):
+    signs, positive = signed_weights(50, sources, 0.5, SecureStream())
+    assert (positive > 0).all()
+    assert set(signs.flatten().tolist()) == {-1, 1}
+    torch.testing.assert_close(torch.einsum("rm,rms->rs", signs, positive), torch.eye(sources).double()[[0] * 50])
+
+    mixture = draw_mixture(Defence(mode="mixguard", sources=sources, blinding=0.45), 50, SecureStream())
+    hidden, trunk = torch.randn(50, sources, 5, 8).double(), torch.nn.Linear(8, 8).double()
+    torch.testing.assert_close(mixture.decode(trunk(mixture.mix(hidden))), trunk(hidden[:, 0]))
+    assert len({tuple(key.tolist()) for key in mixture.key}) == 50
+    assert len(set(mixture.key.argmin(1).tolist())) > 1
+
+
+def test_with_a_linear_trunk_mixing_changes_no_loss_gradient_or_answer(model_of, tmp_path, monkeypatch):
+    real, matrix = Layers._block, torch.randn(32, 32) / 6
+    monkeypatch.setattr(
+        Layers,
+        "_block",
+        lambda self, at, hidden, **more: hidden @ matrix + 1 if at == 1 else real(self, at, hidden, **more),
+    )
+    job, results = write_job(tmp_path, model_of("llama"), "generation"), []
+    with server(model_of("llama"), tmp_path / "state") as address:
+        for mixing in ("off", "signed", "naive"):
+            with client_of(job, address, f"defence.mixing={mixing}") as client:
+                randomise(client)
+                examples = read_examples(client.job).train[:4]
+                loss = accumulate(client, 0, micro_batches(examples, 2))
+                gradient = torch.cat([tensor.grad.flatten() for tensor in client.tuning.tensors.values()])
+                results.append((loss, gradient, _continue(client, examples, (), 4)))
+    plain, signed, naive = results
+    assert signed[0] == pytest.approx(plain[0], rel=1e-5)
+    torch.testing.assert_close(signed[1], plain[1], rtol=1e-3, atol=1e-5)
+    assert signed[2] == plain[2]
+    assert not torch.allclose(naive[1], plain[1], rtol=0.1, atol=1e-3)
+
+
+def test_secret_tokens_go_between_the_real_ones_and_fill_every_row():
+    texts = [list(range(1, 41)), [7, 8, 9]]
+    layout = guard(insertion=0.5).lay_out(texts)
+    for row, text, places in zip(layout.ids, texts, layout.places, strict=True):
+        assert row[places].tolist() == text
+        assert places[0] == 0
+        assert (row >= 100).sum() == len(row) - len(text)
+    assert 50 <= layout.ids.shape[1] <= 64
+    assert guard(positions=42, insertion=1.0).lay_out(texts).ids.shape[1] == 42
+
+
+def test_activation_noise_is_clipped_and_of_the_stated_size():
+    noised = guard(activation_noise=0.5).noised(torch.full((64, 32, 16), 1000.0))
+    assert noised.mean() == pytest.approx(2.0, rel=0.02)
+    assert noised.std() == pytest.approx(1.0, rel=0.02)
+
+
+def test_gradient_noise_grows_with_the_correction():
+    own = guard(gradient_noise=2.0)
+    gradient = torch.full((2, 512, 16), 3.0)
+    noise = own.gradients(gradient, own.mixture(2), torch.tensor([0.0, 0.9]))[:, 0] - gradient
+    assert noise.std((1, 2)).tolist() == pytest.approx([0.6, 6.0], rel=0.04)
+
+
+def test_the_gradient_baseline_clips_each_row():
+    own = guard(gradient_clip=0.5)
+    sent = own.gradients(
+        torch.stack([torch.full((4, 16), 9.0), torch.full((4, 16), 0.01)]), own.mixture(2), torch.zeros(2)
+    )
+    assert sent.flatten(1).norm(dim=1).tolist() == pytest.approx([0.5, 0.08])
+
+
+def test_decoys_give_the_backward_message_full_rank():
+    def spectrum(**keys):
+        own = guard(mixing="signed", **keys)
+        values = torch.linalg.svdvals(
+            own.gradients(torch.randn(1, 64, 16), own.mixture(1), torch.zeros(1))[0].flatten(1)
+        )
+        return values[1:] / values[0]
+
+    assert spectrum().max() < 1e-5
+    assert spectrum(decoys=1.0).min() > 0.8
+
+
+def test_the_seed_reaches_no_secret_and_only_mixtures_leave(model_of, tmp_path, monkeypatch):
+    job, real, traffic = (
+        write_job(tmp_path, model_of("gpt2"), defence={"mode": "mixguard"}),
+        link_module.wire.to_chunks,
+        [],
+    )
+
+    def overheard(header, tensor=None):
+        if header.session and tensor is not None:
+            traffic.append(tensor.detach())
+        return real(header, tensor)
+
+    monkeypatch.setattr(link_module.wire, "to_chunks", overheard)
+    with server(model_of("gpt2"), tmp_path / "state") as address:
+        for _ in range(2):
+            torch.manual_seed(0)
+            with client_of(job, address, "defence.insertion=0.0") as client:
+                example = read_examples(client.job).train[0]
+                class_logits(client, [example])
+                clean = client.front(torch.tensor([example.ids]))
+    first, second = traffic
+    assert first.shape == second.shape == (3, *clean.shape[1:])
+    assert not torch.allclose(first, second, atol=0.05)
+    assert all((message - clean[0]).norm() > 0.1 * clean.norm() for message in first)
+    assert set(pb.Dtype.keys()) == {"DTYPE_UNSPECIFIED", "FLOAT32", "BFLOAT16"}
+
+
+def test_calibration_brings_the_output_closer(model_of, tmp_path):
+    job = write_job(tmp_path, model_of("llama"), defence={"mode": "mixguard"})
+    with server(model_of("llama"), tmp_path / "state") as address, client_of(job, address) as client:
+        before, after = client.calibrate(2048)
+    assert after < 0.9 * before
