@@ -18,7 +18,7 @@ Mode = Literal[
 _MIXGUARD: dict[str, Any] = {"insertion": 0.1, "mixing": "signed", "calibration": True}
 _PRESETS: dict[str, dict[str, Any]] = {
     "mixguard": _MIXGUARD | {"gradient_noise": 0.5},
-    "hardened": _MIXGUARD | {"activation_noise": 1.0, "send_gradients": False},
+    "hardened": _MIXGUARD | {"activation_noise": 4.0, "send_gradients": False},
     "naive-mixing": {"mixing": "naive"},
     "activation-noise": {"activation_noise": 1.0},
     "denoised": {"activation_noise": 1.0, "calibration": True},
@@ -35,7 +35,7 @@ class Defence(Strict):
         "off", description="`signed` can be decoded; `naive` sends one average and takes the reply as it is."
     )
     sources: int = Field(3, ge=2, le=16, description="Texts in a mixture: the private one, and secret public ones.")
-    support_weight: float = Field(0.5, ge=0.05, le=20, description="Of each public text, where the private one has 1.")
+    support_weight: float = Field(0.25, ge=0.05, le=20, description="Of each public text, where the private one has 1.")
     blinding: float = Field(0.1, ge=0, le=0.45, description="How far the blinding matrix strays from a permutation.")
     calibration: bool = Field(False, description="Correct the trunk's decoded output with a small network.")
     calibration_tokens: int = Field(4096, ge=256, description="Public tokens for its first fit; a refresh takes half.")

@@ -126,14 +126,15 @@ class Client:
     def measure_features(self) -> None:
         """A few features are a hundred times the rest. The head trains on evened ones, and is saved as a plain one."""
         if self.head.tensors:
-            parts = [self.back(self.exchange(self.for_wire(self.front(ids)[:, None]))) for ids in self._passages(256)]
+            passages = self.guard.opening.split(self.job.training.micro_batch_size)
+            parts = [self.back(self.exchange(self.for_wire(self.front(ids)[:, None]))) for ids in passages]
             self._feature_sizes = torch.cat(parts)[:, 1:].float().square().mean((0, 1)).sqrt().clamp(min=1e-3)
 
     @torch.no_grad()
     def calibrate(self, tokens: int) -> tuple[float, float]:
         """Public passages go through the trunk twice: as they are, and as private rows would."""
         decoded, clean, true = [], [], []
-        for ids in self._passages(tokens):
+        for ids in self.guard.passages(tokens // _PASSAGE, _PASSAGE).split(self.job.training.micro_batch_size):
             sent = self.send(Layout(ids, []))
             decoded.append(self.decode(sent.mixture, self.exchange(sent.messages)))
             clean.append(sent.clean)
@@ -163,9 +164,6 @@ class Client:
 
     def _head(self) -> dict[str, torch.Tensor]:
         return {name: weight / self._feature_sizes for name, weight in self.head.tensors.items()}
-
-    def _passages(self, tokens: int) -> tuple[torch.Tensor, ...]:
-        return self.guard.passages(tokens // _PASSAGE, _PASSAGE).split(self.job.training.micro_batch_size)
 
     def _run(self, indices: range, hidden: torch.Tensor, cache: DynamicCache | None, offset: int) -> torch.Tensor:
         return self.layers.run(indices, hidden, self.tuning.tensors, self.architecture.scaling, cache, offset)

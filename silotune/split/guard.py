@@ -58,8 +58,10 @@ class Guard:
         self.defence, self._public, self._positions, self._stream = defence, public, positions, stream
         self._pad: int = tokenizer.pad_token_id
         self._start: int | None = tokenizer.bos_token_id
+        self.opening = public[torch.arange(256) % len(public)].view(8, 32)
+        """The start of the public text, for measurements that should be the same in every run."""
         with torch.no_grad():
-            squares = front(public[:128].view(4, 32)).float().square().mean((0, 2))
+            squares = front(self.opening).float().square().mean((0, 2))
         # Most models make the first position far larger than the rest.
         self._first_square, self._square = float(squares[0]), float(squares[1:].median())
 
