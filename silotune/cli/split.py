@@ -55,11 +55,6 @@ def serve(
     from silotune.api.split import split_serve
     from silotune.schema.split_run import NO_GUARANTEE
 
-    logger = logging.getLogger("silotune.split")
-    logger.setLevel(logging.INFO)
-    logger.addHandler(logging.StreamHandler())
-    logger.propagate = False
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with (
         suppress(KeyboardInterrupt),
         split_serve(
@@ -78,6 +73,11 @@ def serve(
             precision=precision,
         ) as address,
     ):
+        logger = logging.getLogger("silotune.split")
+        logger.setLevel(logging.INFO)
+        logger.addHandler(logging.StreamHandler())
+        logger.propagate = False
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         print(f"Serving {model} on {address}\n{NO_GUARANTEE}", flush=True)
         threading.Event().wait()
 

@@ -45,8 +45,8 @@ class Calibrator(nn.Module):
         pairs = zip(inputs.split(sizes), errors.split(sizes), strict=True)
         measuring, choosing, (x, y) = ((given.flatten(0, 1), wanted.flatten(0, 1)) for given, wanted in pairs)
         best, state = float(self._loss(*choosing)), copy.deepcopy(self.state_dict())
-        groups = [{"params": [self.gains], "lr": 2e-2}, {"params": [*self.down.parameters(), *self.up.parameters()]}]
-        adam = torch.optim.AdamW(groups, lr=2e-3, weight_decay=0.1, fused=True)
+        adam = torch.optim.AdamW([*self.down.parameters(), *self.up.parameters()], 2e-3, weight_decay=0.1, fused=True)
+        adam.add_param_group({"params": [self.gains], "lr": 2e-2})
         for _ in range(_EPOCHS):
             self.requires_grad_(True)
             with torch.enable_grad():

@@ -49,11 +49,11 @@ class SplitJudge(Judge):
         if job.task != "generation":
             measure = single_label if job.task == "classification" else multi_label
             return measure(records, class_logits(client, examples), job.labels)
-        found = {}
+        found: dict[Example, list[float]] = {}
         for batch in micro_batches(examples, job.training.micro_batch_size):
             rows = client.losses(_logits(client, batch), batch).split([len(example.targets) for example in batch])
             found |= {example: [float(row.sum()), len(row)] for example, row in zip(batch, rows, strict=True)}
-        tallies = {"loss": np.array([found[example] for example in examples], dtype=float)}
+        tallies = {"loss": np.array([found[example] for example in examples])}
         if self._scorers:
             tallies |= self._answer_tallies({}, records, spread_over_units(records, self._scoring.answers))
         return Measures(records, tallies)

@@ -77,7 +77,7 @@ class Sessions:
         if not file.parent.exists() and len(list(file.parent.parent.glob("*"))) >= self._limits.stored_runs:
             raise StatusError(
                 StatusCode.RESOURCE_EXHAUSTED,
-                f"The server keeps {self._limits.stored_runs} unfinished runs of yours. Finish one, or have it deleted.",
+                f"The server keeps {self._limits.stored_runs} unfinished runs of yours. Finish or delete one.",
             )
         content = save_tensors(file, session.tuning.state(), '{"format": 1}')
         for old in set(file.parent.glob("step-*")) - {file, self._file(session, request.keep)}:
@@ -90,7 +90,7 @@ class Sessions:
         if request.model != self._model:
             raise StatusError(
                 StatusCode.FAILED_PRECONDITION,
-                "The client's model differs from the server's in its weights or configuration. Give both the same files.",
+                "The client's model differs from the server's in weights or configuration. Give both the same files.",
             )
         if not self._held.start <= request.first < request.stop <= self._held.stop:
             back = self._layers.config.num_hidden_layers - self._held.stop

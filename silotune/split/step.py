@@ -73,9 +73,11 @@ def accumulate(
 
     def finish() -> None:
         sent, direct, call = homeward.popleft()
-        pairs = [(sent.messages, call.result().to(sent.messages)), *([] if direct is None else [(sent.clean, direct)])]
+        gradient = call.result().to(sent.messages)
         if sent.messages.requires_grad:
-            torch.autograd.backward(*map(list, zip(*pairs, strict=True)))
+            # The calibrator reads the clean states too, so some of their gradient never left.
+            direct = torch.zeros_like(sent.clean) if direct is None else direct
+            torch.autograd.backward([sent.messages, sent.clean], [gradient, direct])
 
     with ThreadPoolExecutor(2, "link") as calls:
         send(0)

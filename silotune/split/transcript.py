@@ -47,7 +47,7 @@ class Recorder:
             return
         rows = [(exchange, row) for exchange in exchanges for row in range(len(exchange.examples))]
         chosen = [rows[at] for at in sorted(np.random.default_rng(step).permutation(len(rows))[: self._rows])]
-        tensors = {}
+        tensors: dict[str, torch.Tensor] = {}
         for number, (exchange, row) in enumerate(chosen):
             sent, shape = exchange.sent, exchange.sent.mixture.key.shape
             seen = {"messages": sent.messages, "replies": exchange.replies, "gradients": exchange.gradients}

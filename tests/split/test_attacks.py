@@ -41,7 +41,7 @@ def test_every_attack_reads_undefended_traffic(command, model_of, tmp_path):
 
 
 def test_the_span_and_key_attacks_undo_mixguard_and_need_the_right_traffic(model_of, tmp_path):
-    run = recorded(tmp_path, model_of("llama"), "classification", mode="mixguard", support_weight=2.0)
+    run = recorded(tmp_path, model_of("gpt2"), "classification", mode="mixguard", support_weight=2.0)
     found = split_attack(run, searches=0)
     assert min(found.unmixed["span"], found.unmixed["key"]) > 0.8
     assert min(found.tokens["span"], found.tokens["key"]) > 0.8 > found.tokens["sip"]

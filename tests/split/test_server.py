@@ -39,7 +39,7 @@ def job(model_of, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def address(model_of, tmp_path_factory):
-    with server(model_of("gpt2"), tmp_path_factory.mktemp("state"), Access(tokens=TOKENS), session_mb=16) as address:
+    with server(model_of("gpt2"), tmp_path_factory.mktemp("state"), Access(tokens=TOKENS), session_mb=8) as address:
         yield address
 
 
@@ -174,8 +174,8 @@ def test_another_model_cut_or_too_large_an_adapter_is_refused(job, address, mode
         ("cut.back=0", "FAILED_PRECONDITION.*`cut.back` to at least 1"),
         ("lora.rank=1024", "RESOURCE_EXHAUSTED.*lora.rank"),
     ]:
-        with pytest.raises(InputError, match=words), client_of(job, address, override, token=TOKENS["north"]) as client:
-            client.link.forward(torch.zeros(8, 200, 32), pb.TRAIN)
+        with pytest.raises(InputError, match=words), client_of(job, address, override, token=TOKENS["north"]):
+            pass
 
 
 def test_sessions_are_limited_and_idle_ones_expire(job, model_of, tmp_path):

@@ -12,9 +12,18 @@ from silotune.schema.split import SplitJob
 from silotune.schema.split_run import Attacks, LabelInference
 from silotune.split.attacks import labels
 from silotune.split.attacks.knowledge import Knowledge
-from silotune.split.attacks.matching import NOTHING, GradientSearch, last_layers, match_activations
+from silotune.split.attacks.matching import GradientSearch, last_layers, match_activations
 from silotune.split.attacks.sip import Inverter
-from silotune.split.attacks.unmixing import better, gradient_directions, key_attack, recover, span_attack, unmix
+from silotune.split.attacks.unmixing import (
+    NOTHING,
+    better,
+    gradient_directions,
+    key_attack,
+    recover,
+    span_attack,
+    unmix,
+    with_cut_copies,
+)
 from silotune.split.layers import Layers
 from silotune.split.transcript import Seen, Truth
 
@@ -29,9 +38,9 @@ class _Scorecard:
         self._rouge = load_scorers(Scoring(metrics=["rouge_l"]), True, {}, torch.device("cpu"))["rouge_l"]
         self.rouge_l, self.tokens, self.unmixed = (defaultdict[str, list[float]](list) for _ in range(3))
 
-    def texts(self, name: str, guesses: torch.Tensor, truth: Truth) -> None:
+    def texts(self, name: str, guesses: torch.Tensor, seen: Seen, truth: Truth) -> None:
         """The best guess counts: the server may hold the public text, and so tell the supports from the rest."""
-        private = truth.ids[truth.places]
+        private, guesses = truth.ids[truth.places], with_cut_copies(guesses, seen.gradients)
         scores = self._rouge([self._text(guess) for guess in guesses], [self._text(private)] * len(guesses))
         if np.isfinite(scores[0]):
             self.rouge_l[name].append(max(scores))
@@ -65,7 +74,7 @@ def attack(job: SplitJob, rows: Sequence[tuple[Seen, Truth]], searches: int, say
         for done, at in enumerate(chosen, 1):
             say(f"Searching row {done} of {len(chosen)}.")
             for name, guesses in _search(knowledge, retrained or inverter, last, rows[at][0]).items():
-                card.texts(name, guesses, rows[at][1])
+                card.texts(name, guesses, *rows[at])
     return Attacks(
         examples=len(rows),
         searched=len(chosen),
@@ -89,17 +98,18 @@ def _read(
     directions = gradient_directions(gradients) if gradients else None
     for seen, truth in rows:
         messages = seen.messages
-        card.texts("unrelated", knowledge.guard.passages(*messages.shape[:2]), truth)
-        card.texts("sip", inverter.read(messages), truth)
+        card.texts("unrelated", knowledge.guard.passages(*messages.shape[:2]), seen, truth)
+        card.texts("sip", inverter.read(messages), seen, truth)
         if retrained:
-            card.texts("sip_mixed", retrained.read(messages), truth)
+            card.texts("sip_mixed", retrained.read(messages), seen, truth)
         states = {"span": span_attack(knowledge, inverter, messages)}
         if seen.gradients is not None and directions is not None:
             states["key"] = key_attack(messages, seen.gradients, directions)
         if len(messages) > 1:
             states["given_key"] = unmix(truth.key[None], messages)
-        for name, hidden in states.items():
-            card.texts(name, recover(knowledge, inverter, hidden), truth)
+        texts = recover(knowledge, inverter, torch.cat(list(states.values()))).split([*map(len, states.values())])
+        for (name, hidden), guesses in zip(states.items(), texts, strict=True):
+            card.texts(name, guesses, seen, truth)
             if len(messages) > 1:
                 card.states(name, hidden, truth)
 

@@ -44,7 +44,7 @@ class Knowledge:
         noise = (hidden[:, 0] - first[ids[:, 0]]).square().mean()
         self._first_map = _whitening(first[order[:_SAMPLED_TOKENS]] - first_mean, float(noise))
         self._later_map = _whitening((moved - drift)[:, 1:].flatten(0, 1), 0.0)
-        self._first = normalize((first - first_mean) @ self._first_map, dim=1)
+        self._first = normalize((first - first_mean) @ self._first_map, dim=1).to(self.layers.dtype)
         self.table = (later - later_mean) @ self._later_map
         """[vocabulary, width]: each token at a later position, in even coordinates."""
         self.directions = normalize(self.table, dim=1)
@@ -61,16 +61,19 @@ class Knowledge:
     def even(self, hidden: torch.Tensor) -> torch.Tensor:
         """[..., positions, width]."""
         centred = hidden - self.centres[: hidden.shape[-2]]
-        return torch.cat([centred[..., :1, :] @ self._first_map, centred[..., 1:, :] @ self._later_map], dim=-2)
+        even = _times(centred, self._later_map)
+        even[..., 0, :] = _times(centred[..., 0, :], self._first_map)
+        return even
 
     def likeness(self, units: torch.Tensor) -> torch.Tensor:
         """The cosine of each unit vector of [..., positions, width] with every token at that position."""
-        later = (units[..., 1:, :].to(self._quick.dtype) @ self._quick.T).float()
-        return torch.cat([units[..., :1, :] @ self._first.T, later], dim=-2)
+        scores = _times(units.to(self._quick.dtype), self._quick.T).float()
+        scores[..., 0, :] = _times(units[..., 0, :].to(self._first.dtype), self._first.T)
+        return scores
 
     def vectors(self, ids: torch.Tensor) -> torch.Tensor:
         """The directions of [positions, ...] tokens."""
-        return torch.cat([self._first[ids[:1]], self.directions[ids[1:]]])
+        return torch.cat([self._first[ids[:1]].float(), self.directions[ids[1:]]])
 
     def agreement(self, ids: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
         """For each position, the cosine between what these tokens would give and what was seen."""
@@ -85,3 +88,8 @@ class Knowledge:
 def _whitening(samples: torch.Tensor, noise: float) -> torch.Tensor:
     values, vectors = torch.linalg.eigh((samples.T @ samples).double() / len(samples))
     return (vectors / (values + noise + 0.2 * values.median() + 1e-5 * values.mean() + 1e-12).sqrt()).float()
+
+
+def _times(rows: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    """Given a strided batch, a product would copy the matrix for each of its entries."""
+    return rows.contiguous() @ matrix

@@ -23,6 +23,7 @@ def cluster(gradients: Sequence[torch.Tensor], classes: int) -> np.ndarray:
 def score_groups(groups: np.ndarray, labels: Sequence[int], classes: int) -> LabelInference:
     """Under the best naming of the groups, which one known record of each class would give the server."""
     counts = np.zeros((classes, classes))
-    np.add.at(counts, (groups, labels), 1)
+    for group, label in zip(groups, labels, strict=True):
+        counts[group, label] += 1
     right = counts[linear_sum_assignment(counts, maximize=True)].sum()
     return LabelInference(accuracy=float(right / len(labels)), majority=float(counts.sum(0).max() / len(labels)))

@@ -1,7 +1,7 @@
 """TAG, LAMP and BiSR, which search for the tokens that explain a gradient or a hidden state.
 
 In generation the labels are the text, and the gradient at the trunk's output is linear in them. Each attack takes
-one message at a time, as published. A position with no token holds `NOTHING`.
+one message at a time, as published.
 """
 
 import random
@@ -12,10 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import cross_entropy, linear
 
 from silotune.split.attacks.knowledge import Knowledge
-from silotune.split.attacks.unmixing import better
+from silotune.split.attacks.unmixing import NOTHING, better
 from silotune.split.layers import Layers
-
-NOTHING = -1
 
 _SHORTLIST, _FREE_STEPS, _SOFT_STEPS, _EMBEDDING_STEPS = 16, 30, 20, 30
 _ROUNDS, _PROPOSALS, _FLUENCY = 2, 12, 0.02
@@ -50,10 +48,8 @@ class GradientSearch:
             shortlist = torch.column_stack([shortlist, start.roll(-1)])
             logits = torch.column_stack([logits, logits[:, 0] + 1])
         logits, gains = logits.clone().requires_grad_(), torch.ones_like(scales, requires_grad=True)
-        adam, vectors = (
-            torch.optim.Adam([{"params": [logits]}, {"params": [gains], "lr": 0.05}], 0.4),
-            self._outputs[shortlist],
-        )
+        adam, vectors = torch.optim.Adam([logits], lr=0.4), self._outputs[shortlist]
+        adam.add_param_group({"params": [gains], "lr": 0.05})
         for _ in range(_SOFT_STEPS):
             labels = torch.einsum("tc,tcd->td", logits.softmax(1), vectors)
             distance = self._distance((scales * gains)[:, None] * (self._expected - labels))
@@ -106,7 +102,7 @@ class GradientSearch:
 
     def _gradient(self, errors: torch.Tensor) -> torch.Tensor:
         options = {"retain_graph": True, "create_graph": errors.requires_grad}
-        return torch.autograd.grad(self._features, self._reply, errors, **options)[0][0]  # type: ignore[arg-type]
+        return torch.autograd.grad(self._features, self._reply, errors, **options)[0][0]
 
     def _distance(self, errors: torch.Tensor) -> torch.Tensor:
         difference = self._gradient(errors) - self._seen

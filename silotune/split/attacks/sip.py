@@ -38,7 +38,8 @@ class Inverter(nn.Module):
     @torch.no_grad()
     def read_even(self, even: torch.Tensor) -> torch.Tensor:
         scores = self._knowledge.likeness(self(even[None])[0])
-        return scores.add_(self._knowledge.prior, alpha=self._prior_weight).argmax(-1)
+        scores[:, 1:].add_(self._knowledge.prior, alpha=self._prior_weight)
+        return scores.argmax(-1)
 
     def forward(self, even: torch.Tensor) -> torch.Tensor:
         """[rows, messages, positions, width], to unit vectors of the same shape."""
@@ -56,8 +57,8 @@ class Inverter(nn.Module):
         ids = knowledge.guard.passages(_ROWS, _LENGTH)
         held = self._traffic(ids), ids
         untrained = (*self._tune_prior(*held), copy.deepcopy(self.state_dict()))
-        scalars = {"params": [self.contrast, self.sharpness], "lr": 0.05}
-        adam = torch.optim.Adam([{"params": [*self.gru.parameters(), self.out.weight]}, scalars], lr=3e-3, fused=True)
+        adam = torch.optim.Adam([*self.gru.parameters(), self.out.weight], lr=3e-3, fused=True)
+        adam.add_param_group({"params": [self.contrast, self.sharpness], "lr": 0.05})
         for _ in range(_STEPS):
             ids = knowledge.passages(_ROWS, _LENGTH)
             wanted = ids[:, 1:].flatten()
@@ -84,9 +85,11 @@ class Inverter(nn.Module):
     @torch.no_grad()
     def _tune_prior(self, even: torch.Tensor, ids: torch.Tensor) -> tuple[float, float]:
         """The best accuracy on held-out public text, and the weight of word frequency that gives it."""
-        scores, prior = self._knowledge.likeness(self(even)), self._knowledge.prior
+        scores, prior = self._knowledge.likeness(self(even))[:, :, 1:], self._knowledge.prior
 
         def accuracy(weight: float) -> float:
-            return float((scores.add(prior, alpha=weight).argmax(-1) == ids[:, None]).float().mean(2).amax(1).mean())
+            return float(
+                (scores.add(prior, alpha=weight).argmax(-1) == ids[:, None, 1:]).float().mean(2).amax(1).mean()
+            )
 
         return max(((accuracy(weight), weight) for weight in _PRIOR_WEIGHTS), key=lambda pair: pair[0])

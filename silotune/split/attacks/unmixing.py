@@ -8,15 +8,32 @@ from torch.nn.functional import normalize
 from silotune.split.attacks.knowledge import Knowledge
 from silotune.split.attacks.sip import Inverter
 
-_SHORTLIST, _STARTING_POSITIONS, _GRADIENT_DIRECTIONS = 24, 8, 16
+NOTHING = -1
+"""In a text, at a position that has no token."""
+
+_SHORTLIST, _STARTING_POSITIONS, _GRADIENT_DIRECTIONS, _READINGS = 24, 8, 16, 6
 
 
 def recover(knowledge: Knowledge, inverter: Inverter, hidden: torch.Tensor) -> torch.Tensor:
     """Tokens from [texts, positions, width]: read them, take away what that reading's context adds, read again."""
     even, ids = knowledge.even(hidden), inverter.read(hidden)
-    context = knowledge.even(knowledge.front(ids)) - knowledge.table[ids]
-    context[:, 0] = 0
-    return better(knowledge, hidden, ids, inverter.read_even(even - context))
+    for _ in range(_READINGS):
+        context = knowledge.even(knowledge.front(ids)) - knowledge.table[ids]
+        context[:, 0] = 0
+        again = inverter.read_even(even - context)
+        before, ids = ids, ids if torch.equal(again, ids) else better(knowledge, hidden, ids, again)
+        if (ids != before).float().mean() < 0.02:
+            break
+    return ids
+
+
+def with_cut_copies(texts: torch.Tensor, gradients: torch.Tensor | None) -> torch.Tensor:
+    """The texts, and each again without its filling, which begins where the gradient falls to the noise."""
+    if gradients is None:
+        return texts
+    sizes = gradients.sum(0).norm(dim=1)
+    end = int((sizes >= sizes.min() + 0.2 * (sizes.max() - sizes.min())).nonzero().max())
+    return torch.cat([texts, texts.where(torch.arange(len(sizes)) <= end, NOTHING)])
 
 
 def better(knowledge: Knowledge, hidden: torch.Tensor, ids: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
@@ -53,9 +70,15 @@ def span_attack(knowledge: Knowledge, inverter: Inverter, messages: torch.Tensor
         if len(chosen) < count and all((choices[at] == choices[other]).float().mean() < 0.6 for other in chosen):
             chosen.append(at)
     # With the tokens known, context is known too, and the fit becomes exact.
-    ids = inverter.read(unmix(keys[chosen], messages))
-    targets = knowledge.even(knowledge.front(ids))
-    keys = torch.linalg.lstsq(even.flatten(1).T.double(), targets.flatten(1).T.double()).solution.T.float()
+    keys = keys[chosen]
+    for _ in range(_READINGS):
+        targets = knowledge.even(knowledge.front(inverter.read(unmix(keys, messages))))
+        before, keys = (
+            keys,
+            torch.linalg.lstsq(even.flatten(1).T.double(), targets.flatten(1).T.double()).solution.T.float(),
+        )
+        if torch.cosine_similarity(keys, before).min() > 0.999:
+            break
     return unmix(keys, messages)
 
 
