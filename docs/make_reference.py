@@ -10,6 +10,7 @@ from pydantic.fields import FieldInfo
 
 from silotune.cli.main import cli
 from silotune.schema.columns import Columns
+from silotune.schema.deployment import Coordinator
 from silotune.schema.job import Job
 from silotune.schema.settings import Compute
 from silotune.schema.site import Site
@@ -50,16 +51,24 @@ def keys(model: type[BaseModel], path: str = "") -> Iterator[str]:
             yield from keys(table, f"{path}.{name}{named}".lstrip("."))
 
 
-def commands() -> Iterator[str]:
-    for name, command in typer.main.get_command(cli).commands.items():  # type: ignore[attr-defined]
-        arguments = " ".join(each.metavar for each in command.params if each.param_type_name == "argument")
-        yield f"\n### `{f'silotune {name} {arguments}'.strip()}`\n\n{command.help}\n\n| Option | Meaning |\n|---|---|"
-        yield from (_row(f"`{each.opts[0]}`", each.help) for each in command.params if each.param_type_name == "option")
+def commands(group: typing.Any, path: str) -> Iterator[str]:
+    for name, command in group.commands.items():
+        if hasattr(command, "commands"):
+            yield from commands(command, f"{path} {name}")
+            continue
+        arguments = [each.metavar for each in command.params if each.param_type_name == "argument"]
+        yield f"\n### `{' '.join([path, name, *arguments])}`\n\n{command.help}"
+        if options := [each for each in command.params if each.param_type_name == "option"]:
+            yield "\n| Option | Meaning |\n|---|---|"
+            yield from (_row(f"`{each.opts[0]}`", each.help) for each in options)
 
 
 def reference() -> str:
     head = "# Reference\n\n`make docs` writes this page from the code. Unknown keys are errors.\n\n## Commands"
-    return "\n".join([head, *commands(), "\n## Job file", *keys(Job), "\n## Site file", *keys(Site)]) + "\n"
+    lines = [head, *commands(typer.main.get_command(cli), "silotune")]
+    for title, model in {"Job file": Job, "Site file": Site, "Federation file": Coordinator}.items():
+        lines += [f"\n## {title}", *keys(model)]
+    return "\n".join(lines) + "\n"
 
 
 if __name__ == "__main__":

@@ -27,6 +27,9 @@ class _Bars(Watcher):
     def comparing(self, run: str) -> None:
         self._progress.console.print(run, markup=False, highlight=False)
 
+    def waiting(self, what: str) -> None:
+        self.comparing(what)
+
     def started(self, spec: JobSpec, history: list[Round]) -> None:
         for task in self._sites.values():
             self._progress.remove_task(task)

@@ -188,7 +188,7 @@ def test_a_job_beyond_policy_or_a_spent_lifetime_is_refused(running):
     assert federation.ask(job).accepted
     assert running.steps_charged("small") == 0
     federation.follow(federation.submit(job))
-    with pytest.raises(silotune.RunError, match="Site 'small' will not take the job.*lifetime"):
+    with pytest.raises(silotune.RunError, match=r"Site 'small' will not take the job.*lifetime"):
         federation.follow(federation.submit(job))
     assert running.steps_charged("small") == 4
     running.stop("small")

@@ -105,7 +105,12 @@ def test_a_round_equals_the_plain_one_and_takes_no_more_messages(sites, strategy
     secure = sites.play("secure", **job | SECURE)
     assert len(sites.grid.requests) == sent
     for name, value in plain.items():
-        np.testing.assert_allclose(secure[name], value, rtol=1e-6, atol=1e-6 if strategy == "fedsvd" else 1e-9)
+        if strategy != "fedsvd" or "lora_" not in name:
+            np.testing.assert_allclose(secure[name], value, rtol=1e-6, atol=1e-9)
+        elif "lora_B" in name:
+            # Rounding may flip the sign of a singular vector, in both factors.
+            a = name.replace("lora_B", "lora_A")
+            np.testing.assert_allclose(secure[name] @ secure[a], value @ plain[a], atol=1e-8)
 
 
 def test_what_the_server_gets_is_uniform_and_so_is_every_difference(sites):
