@@ -9,14 +9,14 @@ from silotune.schema.job import Job
 from silotune.schema.site import Site
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 
 
 def test_the_reference_is_that_of_the_code():
     assert (ROOT / "docs/reference.md").read_text() == runpy.run_path(ROOT / "docs/make_reference.py")["reference"]()
 
 
-@pytest.mark.parametrize(("page", "schema"), [("jobs.md", Job), ("site.md", Site)])
+@pytest.mark.parametrize(("page", "schema"), [("jobs.md", Job), ("deployment.md", Job), ("site.md", Site)])
 def test_a_pages_first_example_is_a_whole_valid_file(page, schema):
     example = re.search(r"```toml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
     assert schema.model_validate(tomllib.loads(example)).format == 1
