@@ -1,7 +1,7 @@
 """A round's time other than training, on a plain SuperNode and under `silotune site start`; and a secure sum's cost.
 
-A real SuperLink, gateway and SuperNodes run on loopback, with TLS and node keys; nginx must be installed. A site never
-tells its training time, so that is taken from the same job in one process. A run's first round is left out, since it
+A real SuperLink, gateway and SuperNodes run on loopback, with TLS and node keys; nginx must be installed. A reply
+holds no training time, so that is taken from the same job in one process. A run's first round is left out, since it
 also loads the model.
 """
 

@@ -23,14 +23,21 @@ if TYPE_CHECKING:
     from silotune.privacy.outbox import Outbox
 
 
+def _site_file(site: str | Path) -> Path:
+    path = full_path(site)
+    return path / site_folder.SITE if path.is_dir() or not (path.suffix or path.exists()) else path
+
+
 class Hospital:
     """A site file, or the folder that holds one as site.toml."""
 
     def __init__(self, site: str | Path = ".") -> None:
-        path = full_path(site)
-        self.file = path / site_folder.SITE if path.is_dir() else path
+        self.file = _site_file(site)
         if not self.file.exists():
-            raise InputError(f"There is no {self.file}. Name the site file with --site, or make one with `site init`.")
+            raise InputError(
+                f"There is no {self.file}. Name the site file with --site. A new site is made with `site init`, and a "
+                "lost one with `site restore BACKUP`."
+            )
         self.folder, self.site = self.file.parent, load_toml(self.file, Site)
 
     @staticmethod
@@ -68,6 +75,15 @@ class Hospital:
         }
         invited = full_path(invitation) if invitation else None
         return Hospital(site_folder.create_site(folder, document, invited, overrides))
+
+    @staticmethod
+    def from_backup(backup: str | Path, site: str | Path = ".") -> "Hospital":
+        """As `Hospital(site)`, with the backup's site file if there is none. `restore` puts back the rest."""
+        from silotune.deploy.backups import rebuild
+
+        if not (file := _site_file(site)).exists():
+            rebuild(full_path(backup), file)
+        return Hospital(file)
 
     def check(self) -> Iterator["Finding"]:
         """Try the keys, ledger, data, device, models and connection."""
@@ -150,7 +166,9 @@ class Hospital:
 
         witness = load_json(full_path(record), SiteRecord) if record else None
         with node.alone(self.site, self.folder):
-            return restore(self.site, self.folder, full_path(backup) if backup else None, witness, new_log)
+            done = restore(self.site, self.file, full_path(backup) if backup else None, witness, new_log)
+        site_folder.complete(self.site, self.folder)
+        return done
 
     def rekey(self, *, roster: bool = False) -> Card:
         """Replace the node key, and with `roster` the secure sum's. The ledger stays."""

@@ -187,7 +187,8 @@ def restore(
     site: SiteFile = _HERE,
 ) -> None:
     """Put back what is lost from BACKUP, and add the later charges that the log or the server's record shows."""
-    done = silotune.Hospital(site).restore(source, record=record, new_log=new_log)
+    hospital = silotune.Hospital.from_backup(source, site) if source else silotune.Hospital(site)
+    done = hospital.restore(source, record=record, new_log=new_log)
     print("\n".join(done) or "No charge was missing, and the ledger agrees with the log.")
 
 

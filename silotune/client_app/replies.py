@@ -13,6 +13,7 @@ from silotune.schema.logs import trace
 from silotune.schema.messages import Answer, Refused, Reply, Request, Trained
 from silotune.strategies import wire
 from silotune.training.architecture import Weights
+from silotune.training.weights import digest_of
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +67,9 @@ def _logged(message: Message, request: Request | None, result: Result, outbox: O
     answer, update = result.answer, result.update
     size, digest = fingerprint(Reply(answer=answer), update or {})
     fields: dict[str, Any] = {"bytes": size, "digest": digest, "rule": getattr(answer, "rule", None)}
+    if result.label and update:
+        # The answer around a stored vector may have changed, as when scores have been charged since.
+        fields["masked"] = digest_of(update)
     charges = outbox.record(request, answer.kind, fields, result.label)
     content = wire.pack(Reply(answer=answer, charges=charges), None if update is None else wire.to_record(update))
     return Message(content, reply_to=message)

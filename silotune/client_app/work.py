@@ -73,7 +73,7 @@ class Work:
             raise RefusalError("labels", "The data set has none of the job's labels. Leave this site out.")
         self._outbox = Outbox.of(site, folder)
         self._outbox.check(request.witnessed)
-        self._ledger = self._outbox.ledger
+        self._ledger, self._job = self._outbox.ledger, Job(request.run, spec, self._dataset.population)
         self._key = roster_key(full_path(site.keys, folder)) if spec.server.secure_sum else None
         self._roster = pinned(site, self._key, spec.budgets) if self._key else {}
         self._budget = Budget(self._ledger, site, spec, request.run) if spec.privacy.accounted else None
@@ -124,10 +124,14 @@ class Work:
 
         # All that can fail for want of a file or a model comes first, so that it costs nothing.
         learner, units = self._learner(), self._units()
-        plan = self._charge()
+        request = self._request
+        plan = self._budget.charge(request.round, request.noise_factor) if self._budget else self._plain_plan()
         if plan is None:
             return Result(self._trained(0))
         update = self._update(learner, weights, units, plan)
+        if not self._budget:
+            # Only now, so that a round that was interrupted, and sent nothing, can be trained again.
+            self._ledger.note_unbounded(self._job, request.round)
         content = safetensors.numpy.save(update | {_STEPS: np.array([plan.steps])})
         self._ledger.store_reply(run, "train", digest, content)
         return self._sent(plan.steps, update, masks)
@@ -177,6 +181,9 @@ class Work:
         judge = Judge(self._learner(), self._scorers(final), self._holdings.answers())
         if self._release == "noisy":
             return Result(self._noisy(judge, weights))
+        # Where every run is approved unseen, a limit for each would bound nothing.
+        if self._site.policy.approval == "manual":
+            self._ledger.note_exact_scores(self._job, self._digest(weights))
         measures = (judge.measure(weights, part.examples("test")) for part in self._parts)
         scores = {str(at): score(each, self._site.name, intervals=final) for at, each in enumerate(measures)}
         if len(scores) > 1:
@@ -241,14 +248,6 @@ class Work:
             held = Participation(spec=self._spec, canaries=self._dataset.canaries, digest=self._holdings.digest())
             self._ledger.note_participation(self._request.run, held)
         return [unit for part in self._parts for unit in group_units(part.examples("train"))]
-
-    def _charge(self) -> Plan | PlainPlan | None:
-        request, spec = self._request, self._spec
-        if self._budget:
-            return self._budget.charge(request.round, request.noise_factor)
-        job = Job(request.run, spec, self._dataset.population)
-        self._ledger.note_unbounded(job, request.round, spec.privacy.mechanism, spec.training.local_steps)
-        return self._plain_plan()
 
     def _plain_plan(self) -> PlainPlan:
         spec, steps = self._spec, self._spec.training.local_steps

@@ -6,6 +6,7 @@ from contextlib import closing, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
+from silotune.deploy.site_folder import SITE
 from silotune.privacy import recovery
 from silotune.privacy.approvals import Approvals
 from silotune.privacy.keys import NODE, ROSTER, write_secret
@@ -13,7 +14,7 @@ from silotune.privacy.ledger import Ledger, LedgerError, count_charges
 from silotune.privacy.outbox import Head, Outbox
 from silotune.schema.errors import InputError
 from silotune.schema.evidence import SiteRecord, Spending
-from silotune.schema.files import full_path
+from silotune.schema.files import full_path, write_atomically
 from silotune.schema.site import Site
 
 _LEDGER, _LOG = "ledger.sqlite", "outbound.jsonl"
@@ -27,7 +28,7 @@ def back_up(site: Site, file: Path, out: Path) -> None:
     outbox.verify()
     partial = out.with_name(f".{out.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
-    write_secret(partial / "site.toml", file.read_bytes())
+    write_secret(partial / SITE, file.read_bytes())
     write_secret(partial / _LEDGER, b"")
     with (
         outbox.ledger.transaction(),
@@ -42,12 +43,20 @@ def back_up(site: Site, file: Path, out: Path) -> None:
     partial.rename(out)
 
 
-def restore(site: Site, folder: Path, backup: Path | None, record: SiteRecord | None, new_log: bool) -> list[str]:
+def rebuild(backup: Path, file: Path) -> None:
+    """The first step for a site whose whole folder is lost."""
+    if not (backup / SITE).is_file():
+        raise InputError(f"{backup} has no {SITE}. Name a folder that `silotune site backup` made.")
+    file.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(file, (backup / SITE).read_bytes())
+
+
+def restore(site: Site, file: Path, backup: Path | None, record: SiteRecord | None, new_log: bool) -> list[str]:
     """Returns what was done, in sentences. If anything was, the site is left paused."""
-    outbox, done = Outbox.of(site, folder), []
+    outbox, done = Outbox.of(site, file.parent), []
     recorded = _recorded(site, record) if record else {}
     if backup:
-        done += _copy_back(site, folder, outbox, backup)
+        done += _copy_back(site, file, outbox, backup)
     lost = 0
     try:
         lost += recovery.catch_up_with_log(outbox)
@@ -55,7 +64,7 @@ def restore(site: Site, folder: Path, backup: Path | None, record: SiteRecord | 
     except LedgerError:
         if not new_log:
             raise
-        recovery.start_new_log(outbox, _aside(outbox.path))
+        lost += recovery.start_new_log(outbox, _aside(outbox.path))
         done.append("A new log begins with a line that records the break. Check the ledger with --record.")
     if record:
         lost += recovery.catch_up_with_record(outbox.ledger, recorded, record.charges)
@@ -67,8 +76,8 @@ def restore(site: Site, folder: Path, backup: Path | None, record: SiteRecord | 
     return done
 
 
-def _copy_back(site: Site, folder: Path, outbox: Outbox, backup: Path) -> list[str]:
-    saved, done = Outbox(Ledger(backup / _LEDGER), backup / _LOG), []
+def _copy_back(site: Site, file: Path, outbox: Outbox, backup: Path) -> list[str]:
+    saved, folder, done = Outbox(Ledger(backup / _LEDGER), backup / _LOG), file.parent, []
     if not saved.ledger.path.is_file():
         raise InputError(f"{backup} has no {_LEDGER}. Name a folder that `silotune site backup` made.")
     lines = [head for _, head in saved.lines(Head())]
@@ -89,6 +98,13 @@ def _copy_back(site: Site, folder: Path, outbox: Outbox, backup: Path) -> list[s
                     done.append(f"The earlier {old.name} is kept as {old.rename(_aside(old)).name}.")
             write_secret(path, content)
             done.append(f"{path} is from the backup.")
+    if outbox.ledger.path in copies:
+        recovery.end_runs(outbox.ledger)
+        if outbox.path in copies or not held:
+            done.append("No log shows what was spent after the backup. Get the server's record, and give --record.")
+    for name, path in {SITE: file, **_fixtures(site, folder)}.items() if done else ():
+        if (backup / name).exists() and path.exists() and (backup / name).read_bytes() != path.read_bytes():
+            done.append(f"{path} differs from the backup's, and was kept. If it is not the true one, copy that back.")
     return done
 
 
@@ -122,7 +138,7 @@ def _recorded(site: Site, record: SiteRecord) -> dict[str, Spending]:
     if unknown := {run.dataset for run in record.runs.values()} - site.datasets.keys():
         raise InputError(f"The record names the data set '{min(unknown)}'. List it in the site file, as it was then.")
     return {
-        name: Spending(population=site.datasets[run.dataset].population, events=run.events)
+        name: Spending(population=site.datasets[run.dataset].population, events=run.events, unbounded=run.unbounded)
         for name, run in record.runs.items()
     }
 

@@ -43,10 +43,10 @@ def coordinator_file(coordinator: Coordinator, user: User) -> str:
     return _document(note, services)
 
 
-def hospital_file(user: User, read_only: Sequence[Path], gpu: bool) -> str:
-    """`read_only` are the folders outside the site's own that hold its data and models."""
-    outside = [str(folder).replace("$", "$$") for folder in read_only]
-    mounts = [{"type": "bind", "source": folder, "target": folder, "read_only": True} for folder in outside]
+def hospital_file(user: User, read_only: Sequence[Path], gpu: bool, writable: Sequence[Path] = ()) -> str:
+    """The folders are those outside the site's own: of its data and models, and of its ledger and log."""
+    outside = {str(folder).replace("$", "$$"): folder in read_only for folder in (*read_only, *writable)}
+    mounts = [{"type": "bind", "source": at, "target": at, "read_only": fixed} for at, fixed in outside.items()]
     site = _site_service(user) | {"volumes": [f".:{WORK}:ro", f"./state:{WORK}/state", _MODELS, *mounts]}
     if gpu:
         devices = [{"driver": "nvidia", "count": 1, "capabilities": ["gpu"]}]

@@ -78,6 +78,7 @@ def connection_of(site: Site, file: Path) -> Connection:
 
 @contextmanager
 def alone(site: Site, folder: Path) -> Iterator[None]:
+    full_path(site.ledger, folder).parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     try:
         with FileLock(full_path(site.ledger, folder).with_suffix(".lock"), timeout=0):
             yield

@@ -23,7 +23,7 @@ _TRUSTED = {
 _SCORES = {
     "none": "",
     "noisy": " Noisy scores on the held-out file, within the same budget.",
-    "releasable": " EXACT scores on the held-out file, which no guarantee covers.",
+    "releasable": " EXACT scores on the held-out file, {} times, which no guarantee covers.",
 }
 
 
@@ -129,7 +129,12 @@ def _terms(spec: JobSpec, site: Site, ledger: Ledger) -> dict[str, str]:
     if privacy.mechanism == "dp-sgd" and site.policy.arithmetic == "batched":
         trusted = "The server, only not to craft its weights, since `arithmetic` is `batched`. The noise is added here."
     trained = {"lora": f"LoRA of rank {spec.lora.rank}", "head": "The head alone", "full": "EVERY WEIGHT"}
-    update = "masked, so that the server sees only a sum" if spec.server.secure_sum else "which the server sees"
+    update = (
+        "masked, though a server that feigns dropouts can isolate it"
+        if spec.server.secure_sum
+        else "which the server sees"
+    )
+    scores = _SCORES[release(spec, site)].format(spec.evaluations)
     cost = "No bound. The lifetime budget would no longer hold."
     if budget and account:
         lifetime = lifetime_of(ledger, site, dataset.population)
@@ -144,6 +149,6 @@ def _terms(spec: JobSpec, site: Site, ledger: Ledger) -> dict[str, str]:
         "Training": f"{trained[spec.training.mode]}: {steps:,} steps of about {batch_size(spec, dataset.size):,} units",
         "Guarantee": guarantee(privacy, dataset.unit_name, spec.budgets[site.name], account).statement,
         "Trusted": trusted,
-        "Leaves": f"An update in each of {spec.site_rounds} rounds, {update}.{_SCORES[release(spec, site)]}",
+        "Leaves": f"An update in each of {spec.site_rounds} rounds, {update}.{scores}",
         "Cost": cost,
     }

@@ -22,7 +22,7 @@ from silotune.schema.site import Policy, Site
 SITE, CARD, STATE = "site.toml", "card.toml", "state"
 
 _NOTES = {
-    "populations": "A budget is for all jobs, ever, and is fixed at first use. Its name identifies it.",
+    "populations": "A budget is for all jobs, ever, and is fixed by its first charge. Its name identifies it.",
     "datasets": "`size` is public, and steers training: declare a round figure, and keep it.",
     "roster": "For a secure sum: a line for each other site, from its card.toml. Get it from that site itself.",
 }
@@ -53,12 +53,21 @@ def create_site(folder: Path, document: dict[str, Any], invitation: Path | None,
     Ledger.create(full_path(site.ledger, folder))
     if invited:
         write_atomically(folder / CA, invited.ca.encode())
-    write_card(site, folder)
-    write_compose(site, folder, gpu=shutil.which("nvidia-smi") is not None)
+    complete(site, folder)
     write_atomically(folder / SITE, "".join(_commented(site)).encode())
-    for name in (STATE, site.keys):
-        compose.hand_over(full_path(name, folder))
     return folder / SITE
+
+
+def complete(site: Site, folder: Path) -> None:
+    """Write the card and compose file, where the site has keys and lacks its card."""
+    held = full_path(site.keys, folder)
+    if (folder / CARD).exists() or not all((held / name).exists() for name in (keys.NODE, keys.ROSTER)):
+        return
+    write_card(site, folder)
+    if not (folder / compose.FILE).exists():
+        write_compose(site, folder, gpu=shutil.which("nvidia-smi") is not None)
+    for place in filter(Path.exists, (folder / STATE, held)):
+        compose.hand_over(place)
 
 
 def write_card(site: Site, folder: Path) -> Card:
@@ -73,9 +82,12 @@ def write_compose(site: Site, folder: Path, *, gpu: bool) -> Path:
     files = [file for each in site.datasets.values() for file in (each.train, each.test) if file]
     # A file's whole folder is mounted, so that next month's export can take its place.
     places = [path if (path := Path(file)).is_dir() else path.parent for file in files]
-    places += map(Path, [*site.model_folders.values(), *site.scorer_paths.values()])
-    outside = sorted({place for place in places if place.is_absolute()})
-    write_atomically(folder / compose.FILE, compose.hospital_file(compose.service_user(), outside, gpu).encode())
+    places += map(Path, [*site.policy.models, *site.model_folders.values(), *site.scorer_paths.values(), site.keys])
+    places += [Path(site.connection.ca)] if site.connection else []
+    written = {Path(site.adapters), *(Path(file).parent for file in (site.ledger, site.log) if file)}
+    read_only, writable = (sorted(filter(Path.is_absolute, each)) for each in ({*places} - written, written))
+    text = compose.hospital_file(compose.service_user(), read_only, gpu, writable)
+    write_atomically(folder / compose.FILE, text.encode())
     return folder / compose.FILE
 
 

@@ -13,6 +13,7 @@ State = Literal["waiting", "approved", "used", "rejected"]
 
 WAITING = "approval"
 """The rule of a refusal that the site may yet lift."""
+PAUSED = "paused"
 _MOST_WAITING = 100
 
 
@@ -88,10 +89,14 @@ class Approvals:
             db.execute("UPDATE site SET paused = ?", (paused,))
 
 
+def check_unpaused(db: sqlite3.Connection) -> None:
+    if db.execute("SELECT paused FROM site").fetchone()[0]:
+        raise RefusalError(PAUSED, "The site is paused. Ask it when it will go on.")
+
+
 def check_open(db: sqlite3.Connection, run: str) -> None:
     """Asked when a request arrives, and again as its reply is about to leave."""
-    if db.execute("SELECT paused FROM site").fetchone()[0]:
-        raise RefusalError("paused", "The site is paused. Ask it when it will go on.")
+    check_unpaused(db)
     (ended,) = db.execute("SELECT ended FROM runs WHERE run = ?", (run,)).fetchone() or (None,)
     if ended == "rejected":
         raise RefusalError("rejected", "The site has withdrawn from this run. Ask it why.")

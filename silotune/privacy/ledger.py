@@ -73,8 +73,13 @@ class Ledger:
         return cls(path)
 
     def lifetime(self, population: str, unit: str, epsilon: float, delta: float, order: int | None = None) -> Filter:
-        """A population's filter, fixed the first time that it is asked for. Give `order` only if the jobs are known."""
+        """A population's filter, fixed by its first charge. Give `order` only if the jobs are known."""
         with self.transaction() as db:
+            db.execute(
+                "DELETE FROM populations WHERE name = ? AND (unit, epsilon, delta) != (?, ?, ?) "
+                "AND name NOT IN (SELECT population FROM events UNION SELECT population FROM jobs)",
+                (population, unit, epsilon, delta),
+            )
             row = (population, unit, epsilon, delta, order or lifetime_filter(epsilon, delta).order)
             db.execute("INSERT OR IGNORE INTO populations VALUES (?, ?, ?, ?, ?)", row)
             (held_unit,) = db.execute("SELECT unit FROM populations WHERE name = ?", (population,)).fetchone()
@@ -138,10 +143,22 @@ class Ledger:
             _add_event(db, job, round_, "scores", 1.0, noise, 1)
         return True
 
-    def note_unbounded(self, job: Job, round_: int, mechanism: str, steps: int) -> None:
-        """Record a release that has no guarantee, and so no cost that a filter could add up."""
+    def note_unbounded(self, job: Job, round_: int) -> None:
+        """Record a round that has no guarantee. No filter bounds such a job, so only its number of rounds does."""
+        mechanism, steps = job.spec.privacy.mechanism, job.spec.training.local_steps
         with self.transaction() as db:
+            if _taken(db, job, mechanism) >= job.spec.site_rounds * steps:
+                raise RefusalError("max_steps", "This run has had all of its rounds here. Start a new one.")
             _add_event(db, job, round_, mechanism, None, None, steps)
+
+    def note_exact_scores(self, job: Job, request: str) -> None:
+        """Count a request for exact scores against the job's number. The same one again tells nothing new."""
+        with self.transaction() as db:
+            row = db.execute("SELECT content FROM replies WHERE run = ? AND kind = 'exact'", (job.run,)).fetchone()
+            asked = {request, *(row[0].split() if row else ())}
+            if len(asked) > job.spec.evaluations:
+                raise RefusalError("evaluation", "This run has had all of its scores here. Go on without them.")
+            db.execute("INSERT OR REPLACE INTO replies VALUES (?, 'exact', '', ?)", (job.run, " ".join(asked)))
 
     def store_reply(self, run: str, kind: str, request: str, content: bytes) -> None:
         """Keep a job's latest reply of a kind, so that the same request can be answered again at no cost."""
@@ -191,7 +208,11 @@ def count_charges(db: sqlite3.Connection) -> int:
 
 def spending(db: sqlite3.Connection, run: str) -> Spending | None:
     row = db.execute("SELECT population FROM events WHERE run = ? LIMIT 1", (run,)).fetchone()
-    return Spending(population=row[0], events=merged(_events(db, row[0], run))) if row else None
+    if row is None:
+        return None
+    query = "SELECT mechanism, SUM(steps) FROM events WHERE run = ? AND noise_multiplier IS NULL GROUP BY mechanism"
+    unbounded = dict(db.execute(query, (run,)).fetchall())
+    return Spending(population=row[0], events=merged(_events(db, row[0], run)), unbounded=unbounded)
 
 
 def _lifetime(db: sqlite3.Connection, population: str) -> Filter:

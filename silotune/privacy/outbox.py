@@ -13,12 +13,12 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from silotune.privacy.approvals import check_open
+from silotune.privacy.approvals import PAUSED, check_open, check_unpaused
 from silotune.privacy.ledger import Ledger, LedgerError, count_charges, spending
 from silotune.schema.errors import RefusalError
 from silotune.schema.evidence import Sent
 from silotune.schema.files import full_path
-from silotune.schema.messages import Request
+from silotune.schema.messages import ONE_ATTEMPT, Request
 from silotune.schema.site import Site
 
 
@@ -63,21 +63,23 @@ class Outbox:
                 raise _label_used()
 
     def record(self, request: Request | None, kind: str, fields: dict[str, Any], label: str | None = None) -> int:
-        """Put a reply on disk, after which it may leave. Returns the ledger's number of charges.
+        """Put a reply on disk, after which it may leave. Returns the ledger's number of charges, or 0 in a pause.
 
         Raises `RefusalError` where the site has since paused or withdrawn, or has masked another vector this way.
         """
         with self.ledger.transaction() as db:
             head, charges = self._settled(db), count_charges(db)
+            if not (notice := fields.get("rule") == PAUSED):
+                check_unpaused(db)
             if request:
                 if kind not in ("refused", "failed"):
                     check_open(db, request.run)
-                if label and _masked_before(db, request, label) not in (None, fields["digest"]):
+                if label and _masked_before(db, request, label) not in (None, fields["masked"]):
                     raise _label_used()
                 about = {"run": request.run, "job": request.spec.digest, "round": request.round, "label": label}
                 fields = fields | about | {"spent": spending(db, request.run)}
             self.append(db, head, kind=kind, charges=charges, **fields)
-        return charges
+        return 0 if notice else charges
 
     def verify(self) -> tuple[list[Sent], str]:
         """Every line, and the hash of the last. Raises `LedgerError` at the first fault."""
@@ -161,7 +163,7 @@ def adopt(db: sqlite3.Connection, entry: Sent, head: Head) -> None:
         (head.number, head.hash, head.start, head.end),
     )
     if entry.label:
-        row = (entry.label, entry.run, entry.round, entry.digest)
+        row = (entry.label, entry.run, entry.round, entry.masked)
         db.execute("INSERT OR IGNORE INTO labels VALUES (?, ?, ?, ?)", row)
 
 
@@ -175,7 +177,7 @@ def _masked_before(db: sqlite3.Connection, request: Request, label: str) -> str 
     used = dict(db.execute(query, (request.run, request.round)).fetchall())
     # The sums over two cohorts can be subtracted, which only DP-SGD's noise makes harmless.
     if used.keys() - {label} and request.spec.privacy.mechanism != "dp-sgd":
-        raise RefusalError("attempt", "Without DP-SGD this site answers one attempt a round. Go on to the next round.")
+        raise RefusalError(ONE_ATTEMPT, "Without DP-SGD this site answers one attempt a round. Go on to the next one.")
     return used.get(label)
 
 

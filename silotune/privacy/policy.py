@@ -22,6 +22,8 @@ def admit(spec: JobSpec, site: Site) -> Dataset:
         raise RefusalError("full_fine_tuning", 'Full fine-tuning is not permitted. Use mode = "lora".')
     if policy.require_secure_sum and not spec.server.secure_sum:
         raise RefusalError("require_secure_sum", "This site needs a secure sum. Set `secure_sum` under [server].")
+    if spec.server.secure_sum and privacy.mechanism == "powerdp":
+        raise RefusalError("secure_sum", "Under `powerdp` no update is masked. Remove `secure_sum`, or use 'dp-sgd'.")
     cohort = sites_per_round(spec.server.fraction, len(spec.budgets))
     if spec.server.secure_sum and cohort < policy.min_cohort:
         raise RefusalError(

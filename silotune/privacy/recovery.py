@@ -2,12 +2,13 @@
 
 import sqlite3
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from silotune.privacy.ledger import Ledger, count_charges, spending
 from silotune.privacy.outbox import Head, Outbox, adopt
-from silotune.schema.evidence import Spending
+from silotune.schema.evidence import Sent, Spending
 from silotune.schema.messages import Event
 
 _RECOVERED = "recovered"
@@ -19,8 +20,7 @@ def catch_up_with_log(outbox: Outbox) -> int:
         ahead = outbox.ahead(db)
         for entry, head in ahead:
             adopt(db, entry, head)
-        runs = {entry.run: entry.spent for entry, _ in ahead if entry.run and entry.spent}
-        return _recover(db, runs, max((entry.charges for entry, _ in ahead), default=0))
+        return _recover_from(db, [entry for entry, _ in ahead])
 
 
 def catch_up_with_record(ledger: Ledger, runs: Mapping[str, Spending], charges: int) -> int:
@@ -28,22 +28,48 @@ def catch_up_with_record(ledger: Ledger, runs: Mapping[str, Spending], charges: 
         return _recover(db, runs, charges)
 
 
-def start_new_log(outbox: Outbox, aside: Path) -> None:
-    """The first line says that there was a break, and holds the hash at which the lost log should have ended."""
+def start_new_log(outbox: Outbox, aside: Path) -> int:
+    """The first line says that there was a break, and holds the hash at which the lost log should have ended.
+
+    Any line of the old log that can still be read counts, chained or not. Returns how many charges those added.
+    """
+    with outbox.ledger.transaction() as db:
+        added = _recover_from(db, list(_legible(outbox.path)))
+        _end_runs(db, ())
     with outbox.ledger.transaction() as db:
         (lost,) = db.execute("SELECT log_hash FROM site").fetchone()
         if outbox.path.exists():
             outbox.path.rename(aside)
         outbox.append(db, Head(), kind="break", digest=lost, charges=count_charges(db))
+    return added
+
+
+def end_runs(ledger: Ledger) -> None:
+    with ledger.transaction() as db:
         _end_runs(db, ())
 
 
+def _legible(log: Path) -> Iterator[Sent]:
+    for line in log.read_bytes().splitlines() if log.exists() else ():
+        with suppress(ValueError):
+            yield Sent.model_validate_json(line)
+
+
+def _recover_from(db: sqlite3.Connection, lines: Sequence[Sent]) -> int:
+    lines = sorted(lines, key=lambda entry: entry.charges)
+    runs = {entry.run: entry.spent for entry in lines if entry.run and entry.spent}
+    return _recover(db, runs, lines[-1].charges if lines else 0)
+
+
 def _recover(db: sqlite3.Connection, runs: Mapping[str, Spending], charges: int) -> int:
-    before, rows = count_charges(db), []
+    before = count_charges(db)
+    rows: list[tuple[str, str, str, float | None, float | None, int]] = []
     for run, spent in runs.items():
         held = spending(db, run)
         missing = _steps(spent.events) - _steps(held.events if held else ())
         rows += [(spent.population, run, _RECOVERED, *kind, steps) for kind, steps in missing.items()]
+        unbounded = Counter(spent.unbounded) - Counter(held.unbounded if held else {})
+        rows += [(spent.population, run, mechanism, None, None, steps) for mechanism, steps in unbounded.items()]
     if not rows and charges <= before:
         return 0
     db.executemany(

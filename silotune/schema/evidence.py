@@ -2,8 +2,9 @@
 
 from typing import Literal
 
-from silotune.schema.base import Name, Strict
+from silotune.schema.base import Count, Name, Strict
 from silotune.schema.messages import Event
+from silotune.schema.settings import Mechanism
 
 
 class Spending(Strict):
@@ -11,6 +12,8 @@ class Spending(Strict):
 
     population: str
     events: list[Event]
+    unbounded: dict[Mechanism, Count] = {}
+    """Steps that had no guarantee."""
 
 
 class Sent(Strict):
@@ -31,6 +34,8 @@ class Sent(Strict):
     digest: str = ""
     label: str | None = None
     """Of the masks, under a secure sum."""
+    masked: str | None = None
+    """The digest of the tensors alone that went out under that label."""
     charges: int
     """How many the ledger held."""
     spent: Spending | None = None
@@ -39,6 +44,7 @@ class Sent(Strict):
 class RecordedRun(Strict):
     dataset: Name
     events: list[Event]
+    unbounded: dict[Mechanism, Count] = {}
 
 
 class SiteRecord(Strict):

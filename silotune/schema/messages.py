@@ -15,6 +15,8 @@ from silotune.schema.spec import JobSpec
 RosterKey = Annotated[str, Field(pattern=r"^[A-Za-z0-9+/]{42}[AEIMQUYcgkosw048]=$")]
 """An X25519 public key in base64, which has one spelling."""
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+ONE_ATTEMPT = "attempt"
+"""The rule of a refusal that ends a round's secure sum, and not the run."""
 
 
 class Attempt(Strict):

@@ -13,7 +13,17 @@ from silotune.eval.fairness import spreads
 from silotune.schema import settings
 from silotune.schema.combinations import conflict
 from silotune.schema.errors import InputError, RunError
-from silotune.schema.messages import Account, Attempt, Enrolled, Evaluated, Received, Request, Trained
+from silotune.schema.messages import (
+    ONE_ATTEMPT,
+    Account,
+    Attempt,
+    Enrolled,
+    Evaluated,
+    Received,
+    Refused,
+    Request,
+    Trained,
+)
 from silotune.schema.metrics import Scores
 from silotune.schema.run import ServerNoise, SiteRound, StrategyState
 from silotune.schema.spec import JobSpec
@@ -87,8 +97,12 @@ class SiteFedAvg(Strategy):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         self.report = {}
-        updates = self._updates(self.roster.read(replies))
-        if self.spec.server.secure_sum:
+        outcomes = self.roster.read(replies)
+        updates = self._updates(outcomes)
+        if any(isinstance(each.answer, Refused) and each.answer.rule == ONE_ATTEMPT for each in outcomes.values()):
+            # The round was masked for another cohort before the run was resumed.
+            usable = self._lose(updates)
+        elif self.spec.server.secure_sum:
             usable = self._summed(server_round, updates)
         else:
             self._check_quorum(server_round, len(updates))
@@ -251,13 +265,16 @@ class SiteFedAvg(Strategy):
             if updates and updates.keys() == cohorts.attempt.cohort.keys():
                 return [masked.unmask(list(updates.values()), self._update_shapes, self.architecture.head_tensors)]
             attempt = cohorts.again(round_, list(updates), self.report)
-            lost = {"dropped": "another site left the secure sum, which could not be repeated with this one"}
-            for name in updates.keys() - (attempt.cohort if attempt else ()):
-                self.report[name] = self.report[name].model_copy(update=lost)
             if attempt is None:
-                return []
+                return self._lose(updates)
+            self._lose(updates.keys() - attempt.cohort)
             messages = self._ask_to_mask(self._grid, round_, attempt)
             updates = self._updates(self.roster.read(send(self._grid, messages, self.spec.server.timeout)))
+
+    def _lose(self, names: Iterable[str]) -> list[Update]:
+        lost = {"dropped": "another site left the secure sum, which could not be repeated with this one"}
+        self.report |= {name: self.report[name].model_copy(update=lost) for name in names}
+        return []
 
     def _quorum(self, able: int) -> int:
         return min(self.spec.server.quorum or able // 2 + 1, able)

@@ -6,7 +6,7 @@ from filelock import FileLock
 
 from silotune.schema.evidence import RecordedRun, SiteRecord
 from silotune.schema.files import load_json, save_json
-from silotune.schema.messages import Account, Request
+from silotune.schema.messages import Answer, Request, Trained
 
 
 class Records:
@@ -18,16 +18,21 @@ class Records:
     def charges(self, site: str) -> int:
         return self._load(self._folder / f"{site}.json", site).charges if self._folder else 0
 
-    def note(self, site: str, charges: int, request: Request, account: Account | None) -> None:
+    def note(self, site: str, charges: int, request: Request, answer: Answer | None) -> None:
         if self._folder is None:
             return
         self._folder.mkdir(parents=True, exist_ok=True)
         file = self._folder / f"{site}.json"
         with FileLock(self._folder / ".lock"):
             record = self._load(file, site)
-            runs = dict(record.runs)
+            runs, spec, account = dict(record.runs), request.spec, getattr(answer, "account", None)
             if account and account.events:
-                runs[request.run] = RecordedRun(dataset=request.spec.dataset, events=account.events)
+                runs[request.run] = RecordedRun(dataset=spec.dataset, events=account.events)
+            elif isinstance(answer, Trained) and answer.steps and not spec.privacy.accounted:
+                steps = min(request.round, spec.site_rounds) * spec.training.local_steps
+                runs[request.run] = RecordedRun(
+                    dataset=spec.dataset, events=[], unbounded={spec.privacy.mechanism: steps}
+                )
             if (newer := SiteRecord(site=site, charges=max(charges, record.charges), runs=runs)) != record:
                 save_json(file, newer)
 

@@ -99,7 +99,7 @@ class Roster:
         found = outcomes(self._sent, replies)
         for name, outcome in found.items():
             assert self._request is not None
-            self.records.note(name, outcome.charges, self._request, getattr(outcome.answer, "account", None))
+            self.records.note(name, outcome.charges, self._request, outcome.answer)
         return {name: found.get(name, OFFLINE) for name in self._asked}
 
     def bytes_sent(self, name: str) -> int:

@@ -153,3 +153,36 @@ def test_a_run_resumes_without_a_site_and_delivers_to_it_later(tmp_path, model_o
     east.pause(False)
     jobs.Federation(files).run_job(job, out, resume=True)
     assert (load_json(out / "summary.json", Summary).undelivered, east.adapter().is_dir()) == ([], True)
+
+
+def test_a_paused_site_tells_nothing_of_its_policy_or_ledger(operator, hospital, approved):
+    operator.send("train")
+    hospital.pause()
+    for request in ({"job": {"lora": {"rank": 65}}}, {"witnessed": 99}, {"release": "9.3.1"}):
+        assert (operator.send("query", **request).rule, operator.reply.charges) == ("paused", 0)
+
+
+def test_a_budget_can_be_lowered_until_its_first_charge(operator, hospital):
+    operator.send("query")
+    operator.site.write_text(operator.site.read_text().replace("epsilon = 8.0", "epsilon = 4.0"))
+    hospital.approve(hospital.jobs()[0].digest)
+    assert operator.send("train").steps == 2
+    operator.site.write_text(operator.site.read_text().replace("epsilon = 4.0", "epsilon = 8.0"))
+    assert operator.send("train", round=2).rule == "population"
+
+
+def test_a_run_with_no_budget_still_ends_with_its_rounds(tmp_path, model_of):
+    operator = Operator(tmp_path, model_of("bert"), policy={"mechanisms": ["weight-noise"]})
+    job = {"privacy": {"mechanism": "weight-noise"}}
+    answers = [operator.send("train", job=job, final=bool(turn % 2)) for turn in range(3)]
+    assert ([answer.steps for answer in answers[:2]], answers[2].rule, operator.tensors) == ([2, 2], "max_steps", {})
+
+
+def test_an_approval_covers_only_the_exact_scores_of_its_plan(tmp_path, model_of):
+    operator = Operator(tmp_path, model_of("bert"), policy={"approval": None, "evaluation": "releasable"})
+    operator.send("query")
+    hospital = silotune.Hospital(operator.site)
+    assert "2 times" in hospital.jobs()[0].plan["Leaves"]
+    hospital.approve(hospital.jobs()[0].digest)
+    asked = [operator.send("evaluate", edit=lambda w, by=by: {k: v + by for k, v in w.items()}) for by in (0, 1, 0, 2)]
+    assert [answer.kind for answer in asked] == ["evaluated"] * 3 + ["refused"]

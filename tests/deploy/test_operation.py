@@ -180,3 +180,41 @@ def test_a_site_compares_four_models_and_sends_nothing(operator, hospital, tmp_p
     assert command("site", "evaluate", "--site", operator.site, "--set", "lora.rank=3")[0] == 2
     assert silotune.audit(hospital.adapter(), site=operator.site, overrides=["audit.parts=['memorization']"]).audit
     assert (hospital.log(), operator.charged()) == before
+
+
+@pytest.mark.parametrize("witness", ["log", "record"])
+def test_a_run_with_no_guarantee_is_not_forgotten(tmp_path, model_of, monkeypatch, witness):
+    monkeypatch.setenv(RECORDS, str(tmp_path / "records"))
+    operator = Operator(tmp_path / "north", model_of("bert"), policy={"mechanisms": ["none"]})
+    hospital = silotune.Hospital(operator.site)
+    hospital.backup(tmp_path / "backup")
+    job = jobs.write_remote_job(tmp_path, operator.model, ["north"], privacy={"mechanism": "none"})
+    jobs.Federation([operator.site]).run_job(job, tmp_path / "run")
+    operator.ledger.path.unlink()
+    if witness == "record":
+        log_of(operator).unlink()
+    hospital.restore(tmp_path / "backup", record=tmp_path / "records/north.json" if witness == "record" else None)
+    statement = hospital.ledger()
+    assert statement.populations["ward"].void
+    assert [(run.mechanisms, run.steps) for run in statement.runs] == [(["none"], 4)]
+
+
+def test_giving_up_a_damaged_log_keeps_the_charges_that_it_shows(operator, hospital, tmp_path):
+    operator.send("query")
+    hospital.backup(tmp_path / "backup")
+    operator.send("train"), operator.send("train", round=2), operator.send("query")
+    first, second, *rest = log_of(operator).read_bytes().splitlines(keepends=True)
+    log_of(operator).write_bytes(b"".join([first, b"x" + second, *rest]))
+    operator.ledger.path.unlink()
+    hospital.restore(tmp_path / "backup", new_log=True)
+    assert operator.charged() == 4
+
+
+def test_a_run_ends_when_ledger_and_log_both_come_from_a_backup(operator, hospital, tmp_path):
+    operator.send("train")
+    hospital.backup(tmp_path / "backup")
+    operator.send("train", round=2)
+    operator.ledger.path.unlink(), log_of(operator).unlink()
+    assert "--record" in " ".join(hospital.restore(tmp_path / "backup"))
+    hospital.pause(False)
+    assert operator.send("train", round=2).rule == "restored"

@@ -1,5 +1,6 @@
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,6 @@ import yaml
 
 import silotune
 from silotune.deploy.supervisor import Program, Supervisor
-from silotune.schema.site import Policy
 from tests import jobs
 from tests.deploy.cluster import free_port
 
@@ -27,7 +27,10 @@ def init(command, tmp_path, model_of):
 
 def test_a_new_site_is_strict_and_every_secret_is_private(init, tmp_path, model_of):
     assert init()[0] == 0
-    assert silotune.Hospital(tmp_path / "north").site.policy == Policy(models=[model_of("bert")])
+    policy = silotune.Hospital(tmp_path / "north").site.policy
+    assert (policy.approval, policy.approve_up_to, policy.mechanisms) == ("manual", None, ["dp-sgd"])
+    assert (policy.evaluation, policy.arithmetic, policy.full_fine_tuning) == ("none", "isolated", False)
+    assert (policy.models, policy.scorers, policy.min_cohort) == ([model_of("bert")], [], 3)
     files = [path for path in tmp_path.rglob("*") if path.is_file()]
     secrets = [path for path in files if b"PRIVATE KEY" in path.read_bytes() or path.suffix in (".secret", ".sqlite")]
     assert len(secrets) == 8
@@ -35,6 +38,25 @@ def test_a_new_site_is_strict_and_every_secret_is_private(init, tmp_path, model_
     assert not {path.name for path in secrets} & {"card.toml", "invitation.toml"}
     service = yaml.safe_load((tmp_path / "north/compose.yaml").read_text())["services"]["site"]
     assert {"type": "bind", "source": str(tmp_path), "target": str(tmp_path), "read_only": True} in service["volumes"]
+
+
+def test_a_log_on_another_disk_and_a_local_model_are_mounted(init, tmp_path, model_of):
+    init("--set", "log=/mnt/other/outbound.jsonl")
+    volumes = yaml.safe_load((tmp_path / "north/compose.yaml").read_text())["services"]["site"]["volumes"]
+    mounts = {each["target"]: each["read_only"] for each in volumes if isinstance(each, dict)}
+    assert (mounts["/mnt/other"], mounts[model_of("bert")]) == (False, True)
+
+
+def test_a_lost_folder_comes_back_from_its_backup(init, command, tmp_path):
+    init("--epsilon", "3")
+    site = tmp_path / "north"
+    before = {name: (site / name).read_bytes() for name in ("site.toml", "card.toml", "compose.yaml", "keys/node.key")}
+    silotune.Hospital(site).backup(tmp_path / "backup")
+    shutil.rmtree(site)
+    code, said, _ = command("site", "restore", tmp_path / "backup", "--site", site)
+    assert (code, "--record" in said) == (0, True)
+    assert {name: (site / name).read_bytes() for name in before} == before
+    assert (site / "state").stat().st_mode & 0o777 == 0o700
 
 
 def test_init_replaces_nothing_and_leaves_nothing_after_a_mistake(init, command, tmp_path):

@@ -208,3 +208,46 @@ def test_a_simulation_masks_too_and_its_plan_says_what_is_not_hidden(tmp_path, m
     assert warning in silotune.plan(job).warnings
     assert warning in silotune.run(job, out=tmp_path / "run").summary.caveats
     assert silotune.Hospital(tmp_path / "run/sites/east").log()[0][1].label
+
+
+def interrupted_and_resumed(sites, stop, between=lambda: None, **changes):
+    """`stop` gets each message's type, round and site, once that site has answered."""
+    job = jobs.write_remote_job(sites.folder, sites.model, NAMES, rounds=3, **SECURE | changes)
+
+    def tamper(message, reply):
+        if stop(message.metadata.message_type, message.metadata.group_id, NAMES[message.metadata.dst_node_id - 2]):
+            raise KeyboardInterrupt
+        return reply
+
+    with pytest.raises(KeyboardInterrupt):
+        jobs.Federation(sites.files, tamper).run_job(job, sites.folder / "run")
+    between()
+    jobs.Federation(sites.files).run_job(job, sites.folder / "run", resume=True)
+    lines = (sites.folder / "run/metrics.jsonl").read_text().splitlines()
+    return [sum(bool(site["dropped"]) for site in json.loads(line)["sites"].values()) for line in lines]
+
+
+def test_a_run_that_stopped_after_its_scores_were_charged_resumes(tmp_path, model_of):
+    sites = Sites(tmp_path, model_of("bert"), evaluation="noisy")
+    assert interrupted_and_resumed(sites, lambda *at: at == ("evaluate", "2", "west")) == [0, 0, 0]
+    assert [run.steps for run in silotune.Hospital(sites.files[0]).ledger().runs] == [3 * 2 + 3]
+
+
+def test_without_dp_sgd_resuming_with_another_cohort_loses_only_that_round(sites):
+    west = silotune.Hospital(sites.files[3])
+
+    def stop(*at):
+        if at == ("train", "1", "north"):
+            west.pause()
+        return at == ("train", "2", "east")
+
+    dropped = interrupted_and_resumed(sites, stop, lambda: west.pause(False), privacy={"mechanism": "none"})
+    assert dropped[1:] == [4, 0]
+
+
+def test_powerdp_cannot_pass_for_a_secure_sum(tmp_path, model_of):
+    operator = Operator(tmp_path, model_of("bert"), policy={"mechanisms": ["powerdp"], "require_secure_sum": True})
+    job = jobs.write_remote_job(tmp_path, operator.model, NAMES, strategy="fedpower", privacy={"mechanism": "powerdp"})
+    spec = silotune.load_job(job).spec()
+    spec = spec.model_copy(update={"server": spec.server.model_copy(update={"secure_sum": True})})
+    assert (operator.send("train", spec=spec).rule, operator.tensors) == ("secure_sum", {})
