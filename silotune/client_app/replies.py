@@ -71,5 +71,5 @@ def _logged(message: Message, request: Request | None, result: Result, outbox: O
         # The answer around a stored vector may have changed, as when scores have been charged since.
         fields["masked"] = digest_of(update)
     charges = outbox.record(request, answer.kind, fields, result.label)
-    content = wire.pack(Reply(answer=answer, charges=charges), None if update is None else wire.to_record(update))
+    content = wire.pack(Reply(answer=answer, charges=charges), None if update is None else wire.bundle(update))
     return Message(content, reply_to=message)

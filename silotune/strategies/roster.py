@@ -90,9 +90,10 @@ class Roster:
         """One for each of these sites that is online. `read` takes the replies."""
         online = self.online(grid) if names else set()
         self._request, self._asked, self._sent = request, names, {}
+        bundle = wire.bundle(wire.to_weights(arrays)) if arrays is not None and online else None
         for name in filter(online.__contains__, names):
             own = request.model_copy(update={"witnessed": self.records.charges(name)})
-            self._sent[name] = self._addresses[name].message(kind, own, arrays)
+            self._sent[name] = self._addresses[name].message(kind, own, bundle)
         return list(self._sent.values())
 
     def read(self, replies: Iterable[Message]) -> dict[str, Outcome]:

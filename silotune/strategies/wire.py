@@ -3,6 +3,7 @@
 from typing import TypeVar
 
 import numpy as np
+import safetensors.numpy
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from pydantic import BaseModel
 
@@ -13,7 +14,7 @@ Body = TypeVar("Body", bound=BaseModel)
 DELIVER = "deliver"
 """The action of the query that brings a site the final adapter."""
 
-_BODY, _TENSORS = "silotune", "arrays"
+_BODY, _TENSORS, _BUNDLE = "silotune", "arrays", "safetensors"
 
 
 def pack(body: BaseModel, tensors: ArrayRecord | None = None) -> RecordDict:
@@ -41,7 +42,15 @@ def to_record(weights: Weights) -> ArrayRecord:
     return ArrayRecord({name: Array(np.ascontiguousarray(value)) for name, value in weights.items()})
 
 
+def bundle(weights: Weights) -> ArrayRecord:
+    """For the network. Flower makes two calls for each array at each hop, which for hundreds takes minutes."""
+    content = safetensors.numpy.save({name: np.ascontiguousarray(value) for name, value in weights.items()})
+    return ArrayRecord({_BUNDLE: Array(dtype="uint8", shape=(len(content),), stype=_BUNDLE, data=content)})
+
+
 def to_weights(record: ArrayRecord) -> Weights:
+    if _BUNDLE in record:
+        return safetensors.numpy.load(record[_BUNDLE].data)
     return {name: array.numpy() for name, array in record.items()}
 
 

@@ -165,7 +165,7 @@ def test_pruning_and_renewal_leave_a_working_federation(running):
     certificate = (federation.folder / "gateway/tls.crt").read_bytes()
 
     def holds_tensors():
-        return any(b"NUMPY" in path.read_bytes() for path in (federation.folder / "superlink").glob("state.db*"))
+        return any(b"data_offsets" in path.read_bytes() for path in (federation.folder / "superlink").glob("state.db*"))
 
     federation.follow(federation.submit(running.job(NAMES[1:3], rounds=1)))
     assert holds_tensors()

@@ -33,7 +33,8 @@ def play(tmp_path, model_of):
         run.grid = jobs.Federation([jobs.write_hospital(tmp_path / n, n, model) for n in jobs.SITES], tamper)
         job = jobs.write_remote_job(tmp_path, model, jobs.SITES, **changes)
         run.grid.run_job(job, tmp_path / "run")
-        updates = [tensors for reply in run.grid.replies[-3:] if (tensors := wire.unpack(reply.content, Reply)[1])]
+        # The last three replies are to the delivery of the adapter.
+        updates = [tensors for reply in run.grid.replies[-6:-3] if (tensors := wire.unpack(reply.content, Reply)[1])]
         final = Checkpoint.load(tmp_path / "run/checkpoints/latest.safetensors").weights
         return initial_weights(Architecture.of(load_job(job)), 0), updates, final
 
@@ -57,7 +58,7 @@ def test_fedpower_keeps_the_best_part_of_the_mean_of_the_products_that_came(play
 def test_under_ffa_lora_a_neither_changes_nor_travels(play):
     start, updates, final = play(strategy="ffa-lora", training={"weight_decay": 0.1})
     assert all(np.array_equal(final[x + A], start[x + A]) and final[x + B].any() for x in layers(start))
-    sent = [name for message in play.grid.requests[3:] for name in message.content["arrays"]]
+    sent = [name for message in play.grid.requests[3:] for name in wire.to_weights(message.content["arrays"])]
     assert not [name for name in [*sent, *updates[0]] if name.endswith(A)]
 
 
@@ -77,7 +78,7 @@ def test_a_frozen_a_takes_none_of_the_clipping_norm(play, monkeypatch, tmp_path)
 
 def test_fedsvd_turns_a_within_the_rows_that_it_began_with(play):
     start, updates, final = play(strategy="fedsvd", rounds=3)
-    before = wire.to_weights(play.grid.requests[-1].content["arrays"])
+    before = wire.to_weights(play.grid.requests[-4].content["arrays"])
     for layer in layers(start):
         a, b = final[layer + A], final[layer + B]
         mean = before[layer + B] + np.mean([change[layer + B] for change in updates], 0)
