@@ -1,10 +1,12 @@
 """How files are read, before anything is trained."""
 
+import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from silotune.data import advice
 from silotune.data.guess import (
     Guess,
     NoGuessError,
@@ -17,6 +19,7 @@ from silotune.data.guess import (
 )
 from silotune.data.layouts import with_layout
 from silotune.data.lengths import Ruler
+from silotune.data.limits import UNLIMITED
 from silotune.data.profile import profiles
 from silotune.data.survey import Survey, only_read
 from silotune.data.table import Table, locate, read_table
@@ -62,12 +65,15 @@ def check(
 
 
 def check_job(path: str | Path, *, data_root: str | Path | None = None, overrides: Sequence[str] = ()) -> JobCheck:
-    """Report on every data file that a job file or a site file names, as it says to read them."""
+    """Report on every data file that a job file, of either kind, or a site file names, as it says to read them."""
     path = full_path(path)
-    if {"policy", "datasets", "populations"} & read_toml(path).keys():
+    document = read_toml(path)
+    if {"policy", "datasets", "populations"} & document.keys():
         if data_root:
             raise InputError("A site file's paths always start at its own folder. Leave out --data-root.")
         return JobCheck(files=dict(_of_site(load_toml(path, Site, overrides), path.parent)))
+    if isinstance(data := document.get("data"), dict) and "train" in data and not {"sites", "split"} & document.keys():
+        return JobCheck(files={"data": _of_split_learning(path, data_root, overrides)})
     files = dict(_of_job(load_job(path, data_root, overrides)))
     if not files:
         raise InputError(f"{path} names no data files. Each hospital can check its own, given its site file.")
@@ -90,32 +96,40 @@ def _of_job(job: Job) -> Iterator[tuple[str, FileCheck]]:
         if site.train:
             yield f"sites.{name}", surveyed(site.over(job.data), site.train, site.test)
     if public := job.validation:
-        own = Columns(**{key: getattr(public, key) or "" for key in ("unit", "unit_pattern", "group")})
+        own = Columns(unit=public.unit or "", unit_pattern=public.unit_pattern or "", group=public.group or "")
         yield "validation", surveyed(own.over(public.over(job.data)), public.file, None, private=False)
 
 
+def _of_split_learning(path: Path, data_root: str | Path | None, overrides: Sequence[str]) -> FileCheck:
+    from silotune.split.jobs import load_split_job  # This imports PyTorch, which the other checks do without.
+
+    job = load_split_job(path, data_root, overrides)
+    data, ruler = job.data, Ruler(job.training.max_length, job.model)
+    tables = [read_table(file, data.columns) for file in (data.train, None if data.holdout else data.test) if file]
+    known = Guess(job.task, with_layout(data.columns, job.task, tables[0].columns), {})
+    # Split learning uses every row, and has no guarantee for a unit to shape.
+    return Survey(known, job.labels, ruler, sys.maxsize, private=False).of(*tables)
+
+
 def _of_site(site: Site, folder: Path) -> Iterator[tuple[str, FileCheck]]:
-    model = next(iter(site.policy.models), None)
-    if model in site.model_folders:
-        model = locate(site.model_folders[model], folder)
+    model = site.model_source(site.policy.models[0], folder) if site.policy.models else None
     ruler = Ruler(min(_MAX_LENGTH, site.policy.max_length), model)
     for name, dataset in site.datasets.items():
         columns = dataset.over(Columns())
-        tasks: list[Task] = ["classification", "multi-label", "generation"]
-        task = next((task for task in tasks if columns.maps(task)), None)
+        task = columns.mapped_task()
         if task is None:
             raise InputError(
                 f"[datasets.{name}] names the columns of no task. Set `text` with `label` or `labels`, "
                 "`prompt` with `response`, `messages`, or `text` alone."
             )
-        tables = [read_table(locate(file, folder), columns) for file in (dataset.train, dataset.test) if file]
+        tables = [read_table(locate(f, folder), columns, UNLIMITED) for f in (dataset.train, dataset.test) if f]
         known = Guess(task, columns, {})
         found = Survey(known, _labels_found(known, tables), ruler, _MAX_ROWS_PER_UNIT).of(*tables)
+        warnings = found.warnings + advice.unpinned(tables)
         count = found.units.count if found.units else found.records
         if not dataset.size / 2 <= count <= dataset.size * 2:
-            far = f"`size` is {dataset.size:,}, far from the {count:,} units. Declare a round figure near that."
-            found = found.model_copy(update={"warnings": [*found.warnings, far]})
-        yield f"datasets.{name}", found
+            warnings += [f"`size` is {dataset.size:,}, far from the {count:,} units. Declare a round figure near that."]
+        yield f"datasets.{name}", found.model_copy(update={"warnings": warnings})
 
 
 def _labels_found(guessed: Guess, tables: Sequence[Table]) -> list[str]:

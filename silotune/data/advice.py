@@ -24,6 +24,12 @@ def no_rows(table: Table) -> str:
     return f"{table.source} has no rows. Check that it is the right file, and was exported whole."
 
 
+def unpinned(tables: Sequence[Table]) -> list[str]:
+    """For a site, whose guarantee needs every row to be read the same whatever the others hold."""
+    keys = ", ".join(dict.fromkeys(f"`{key}`" for table in tables for key in table.detected))
+    return [f"Set {keys}. Until then, one patient's row can change how the others are read."] if keys else []
+
+
 def summarise(table: Table, faults: Sequence[Fault]) -> str:
     """The count, and a few rows: the first of each kind of fault, so that one run shows all that needs mending."""
     if len(faults) == 1:

@@ -51,8 +51,8 @@ def as_text(cell: Any) -> str:
 
 
 def fold(text: str) -> str:
-    """What remains of a name or value when case, surrounding space and the `.0` of a whole number are ignored."""
-    return without_point(unicodedata.normalize("NFC", text.strip().casefold()))
+    """What remains of a name or value when case, spacing and the `.0` of a whole number are ignored."""
+    return without_point(unicodedata.normalize("NFC", " ".join(text.casefold().split())))
 
 
 def without_point(text: str) -> str:

@@ -3,11 +3,12 @@
 import json
 from typing import Any
 
-from silotune.data.cells import UnusableRowError, as_text, cell_of, fold, shown
+from silotune.data.cells import UnusableRowError, as_text, cell_of, fold, has, shown
 from silotune.data.limits import check_nesting
 from silotune.data.record import Turn
 
 _ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}
+_KEYS = (("role", "content"), ("from", "value"))
 _LAYOUT = 'Write a list such as [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}].'
 
 
@@ -21,6 +22,12 @@ def read_turns(cell: Any, *, labelled: bool) -> tuple[Turn, ...]:
     while turns and turns[-1].role == "assistant":
         turns.pop()
     return tuple(turns) if turns and turns[-1].role == "user" else (*turns, Turn("user", ""))
+
+
+def is_conversation(value: Any) -> bool:
+    """Whether this is a list that begins with a message, usable or not."""
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and any(has(first, role) and has(first, content) for role, content in _KEYS)
 
 
 def _messages(cell: Any) -> list[Any]:
@@ -37,7 +44,7 @@ def _messages(cell: Any) -> list[Any]:
 
 def _turn(message: Any) -> Turn:
     if isinstance(message, dict):
-        for role_key, content_key in (("role", "content"), ("from", "value")):
+        for role_key, content_key in _KEYS:
             role, content = as_text(cell_of(message, role_key)), cell_of(message, content_key)
             if role and fold(role) not in _ROLES:
                 raise UnusableRowError(f"a message has the role {shown(role)}", "Use system, user or assistant.")

@@ -1,12 +1,12 @@
 """CSV and TSV files. Every cell stays text."""
 
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 
 from silotune.data import grid
-from silotune.data.header import DELIMITERS, Header, find_header
+from silotune.data.header import DELIMITERS, Expected, Header, find_header
 from silotune.data.parsed import Fault, Parsed
-from silotune.data.quoting import fits, split_rows
+from silotune.data.quoting import Dialect, fits, split_rows
 from silotune.schema.columns import Columns
 from silotune.schema.errors import InputError
 
@@ -14,7 +14,7 @@ _EXCEL_DELIMITER = re.compile(r'"?sep=([^"\w])"?', re.IGNORECASE)
 _QUOTE_FIX = "Put the whole cell in double quotes, and double each quote inside it."
 
 
-def parse_delimited(lines: list[str], source: str, usual: str, columns: Columns, expected: Set[str]) -> Parsed:
+def parse_delimited(lines: list[str], source: str, usual: str, columns: Columns, expected: Expected) -> Parsed:
     """`usual` is the delimiter that the file's name suggests."""
     if columns.delimiter in ('"', "\n", "\r"):
         raise InputError(f'{source}: {columns.delimiter!r} cannot be the `delimiter`. Use one such as ";" or "\\t".')
@@ -22,19 +22,31 @@ def parse_delimited(lines: list[str], source: str, usual: str, columns: Columns,
     if declared:
         lines = ["", *lines[1:]]
     fixed = columns.delimiter or (declared[1] if declared else None)
-    header = find_header(lines, [fixed] if fixed else [usual, *DELIMITERS], expected, columns.header)
+    dialects = [Dialect(delimiter, quoted=columns.quoted) for delimiter in ([fixed] if fixed else [usual, *DELIMITERS])]
+    header = find_header(lines, dialects, expected, columns.header)
 
-    parsed = Parsed(notes=[f"Cells are separated by {header.dialect.delimiter!r}."])
+    parsed = Parsed(malformed=list(header.above), notes=[f"Cells are separated by {header.dialect.delimiter!r}."])
+    if header.line is None or not expected.is_header(header.names):
+        parsed.detected += [key for key, value in (("header", columns.header), ("delimiter", fixed)) if not value]
+    if header.dialect.delimiter == "\t" and columns.quoted is None:
+        parsed.detected.append("quoted")
     if header.line is None and header.names and not columns.header:
         parsed.notes.append("The file has no header row. Name its columns with `header`.")
-    elif any(line.strip() for line in lines[: header.line or 0]):
+    elif not header.above and any(line.strip() for line in lines[: header.line or 0]):
         parsed.notes.append(f"The header is on line {(header.line or 0) + 1}; the lines above it are taken as a title.")
-    return grid.fill(parsed, source, header.names, _rows(lines, header, parsed.malformed))
+    torn: list[int] = []
+    grid.fill(parsed, source, header.names, _rows(lines, header, parsed.malformed, torn))
+    if torn:
+        parsed.doubts.append(
+            f"Quotes that may enclose a cell of several lines: {len(torn):,}, the first on line {torn[0] + 1}. Each "
+            "line was read as a row. Set quoted = true if they are one cell, or quoted = false if they are rows."
+        )
+    return parsed
 
 
-def _rows(lines: list[str], header: Header, malformed: list[Fault]) -> Iterator[tuple[int, list[str]]]:
+def _rows(lines: list[str], header: Header, malformed: list[Fault], torn: list[int]) -> Iterator[tuple[int, list[str]]]:
     needed, width = grid.named_width(header.names), len(header.names)
-    for line, cells in split_rows(lines, header.dialect, header.line or 0, width):
+    for line, cells in split_rows(lines, header.dialect, header.line or 0, width, torn):
         if line == header.line or (cells is not None and not "".join(cells).strip()):
             continue
         if cells is None:

@@ -3,10 +3,12 @@
 import re
 from collections import Counter
 from collections.abc import Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
+from statistics import median
 
 from silotune.data.cells import fold
+from silotune.data.parsed import Fault
 from silotune.data.quoting import Dialect, split_rows
 
 DELIMITERS = ("\t", ";", ",", "|")
@@ -18,46 +20,90 @@ Sample = list[tuple[int, list[str]]]
 
 
 @dataclass(frozen=True)
+class Expected:
+    """The folded names of the columns that will be read, by which the parsers recognise a header."""
+
+    names: Set[str]
+    sole: str | None = None
+    """The one that the settings name, where they name no other."""
+
+    def hits(self, cells: Sequence[str]) -> int:
+        return len(_folded(cells) & self.names)
+
+    def is_header(self, cells: Sequence[str]) -> bool:
+        """The first such row is the header, whatever the rows below it hold. A name alone could be a title."""
+        return self.hits(cells) > 1 or (self.sole in _folded(cells) and _count_filled(cells) > 1)
+
+
+@dataclass(frozen=True)
 class Header:
     dialect: Dialect
     line: int | None
     """From 0; None if the file has no header row."""
     names: list[str]
+    above: Sequence[Fault] = ()
+    """Records that stand above the header."""
 
 
 def find_header(
-    lines: Sequence[str], delimiters: Sequence[str], expected: Set[str], given: Sequence[str] | None
+    lines: Sequence[str], dialects: Sequence[Dialect], expected: Expected, given: Sequence[str] | None
 ) -> Header:
-    """`delimiters` come in order of preference. `expected` holds the folded names of the columns that will be used."""
+    """`dialects` come in order of preference."""
     start = lines[:_SAMPLE_LINES]
-    samples = {delimiter: _sample(start, Dialect(delimiter)) for delimiter in delimiters}
-    delimiter = max(samples, key=lambda delimiter: _score(samples[delimiter], expected, given))
-    sample = samples[delimiter]
+    samples = {dialect: _sample(start, dialect) for dialect in dialects}
+    dialect = max(samples, key=lambda dialect: _score(samples[dialect], expected, given))
+    sample = samples[dialect]
     if given or not sample:
-        return Header(Dialect(delimiter), None, list(given or ()))
+        return Header(dialect, None, list(given or ()))
     position = header_position(sample, expected)
     if position is None:
         width = len(sample[_first_full_row(sample)][1])
-        return Header(Dialect(delimiter), None, [f"column_{number}" for number in range(1, width + 1)])
+        return Header(dialect, None, [f"column_{number}" for number in range(1, width + 1)])
     line, cells = sample[position]
-    dialect = Dialect(delimiter, padded=len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]))
+    dialect = replace(dialect, padded=len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:]))
     cells = next(split_rows(lines, dialect, line))[1] or cells
-    return Header(dialect, line, cells)
+    return Header(dialect, line, cells, records_above([(at + 1, row) for at, row in sample], position))
 
 
-def header_position(sample: Sample, expected: Set[str]) -> int | None:
+def header_position(sample: Sample, expected: Expected) -> int | None:
     """Which of the first rows that are not blank is the header, if any."""
     position = _named_row(sample, expected)
     if position is not None:
         return position
     position = _first_full_row(sample)
     cells, rest = sample[position][1], [row for _, row in sample[position + 1 :]]
-    return None if not _hits(cells, expected) and _is_data(cells, rest) else position
+    return None if not expected.hits(cells) and _is_data(cells, rest) else position
 
 
-def most_names(sample: Sample, expected: Set[str]) -> int:
-    """How many of the expected columns the likeliest header row names."""
-    return max((_hits(cells, expected) for _, cells in sample), default=0)
+def records_above(sample: Sample, position: int) -> list[Fault]:
+    """Sorting a sheet can move its header down among the records. Those above it must not pass for a title.
+
+    A record is over half as full as the usual row, and has a value that the same column has again.
+    """
+    usual = median(_count_filled(cells) for _, cells in sample[position:])
+    above = [(place, cells) for place, cells in sample[:position] if 2 * _count_filled(cells) > max(usual, 2)]
+    below = [cells for _, cells in sample[position + 1 :]]
+    shared: dict[int, set[tuple[int, str]]] = {}
+    for place, cells in above:
+        others = below or [other for _, other in above if other is not cells]
+        if values := _values(cells) & set().union(*map(_values, others)):
+            shared[place] = values
+    # One row that only shares a number, such as "Page, 1", is likelier a title.
+    if len(shared) < 2 and all(_NUMBER.fullmatch(value) for values in shared.values() for _, value in values):
+        return []
+    return [Fault(place, "the row stands above the header", "Move the header row to the top.") for place, _ in above]
+
+
+def _values(cells: Sequence[str]) -> set[tuple[int, str]]:
+    return {(column, cell.strip()) for column, cell in enumerate(cells) if cell.strip()}
+
+
+def _count_filled(cells: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _folded(cells: Sequence[str]) -> set[str]:
+    return {fold(cell.strip(' "')) for cell in cells}
 
 
 def _sample(lines: Sequence[str], dialect: Dialect) -> Sample:
@@ -65,7 +111,7 @@ def _sample(lines: Sequence[str], dialect: Dialect) -> Sample:
     return list(islice(rows, SAMPLE_ROWS))
 
 
-def _score(sample: Sample, expected: Set[str], given: Sequence[str] | None) -> tuple[int, int, float]:
+def _score(sample: Sample, expected: Expected, given: Sequence[str] | None) -> tuple[int, int, float]:
     """Among rows that name columns, the earlier wins, so that no note below the header can pass for it."""
     if not sample:
         return 0, 0, 0
@@ -75,21 +121,15 @@ def _score(sample: Sample, expected: Set[str], given: Sequence[str] | None) -> t
     position = _named_row(sample, expected)
     if position is not None:
         line, cells = sample[position]
-        return min(2, _hits(cells, expected)), -line, len(cells)
+        return 1 + expected.is_header(cells), -line, len(cells)
     width, count = max(widths.items(), key=lambda item: (item[1], item[0]))
     return 0, 0, count / len(sample) if width > 1 and 2 * count >= len(sample) else 0
 
 
-def _hits(cells: list[str], expected: Set[str]) -> int:
-    return len({fold(cell.strip(' "')) for cell in cells} & expected)
-
-
-def _named_row(sample: Sample, expected: Set[str]) -> int | None:
+def _named_row(sample: Sample, expected: Expected) -> int | None:
     """The first row that names expected columns. Below the first row, one name could be a coincidence."""
-    hits = [min(2, _hits(cells, expected)) for _, cells in sample]
-    if max(hits) >= 2:
-        return hits.index(max(hits))
-    return 0 if hits[0] else None
+    named = (position for position, (_, cells) in enumerate(sample) if expected.is_header(cells))
+    return next(named, 0 if expected.hits(sample[0][1]) else None)
 
 
 def _filled(cells: list[str]) -> int:

@@ -8,6 +8,7 @@ from itertools import islice
 from typing import Any
 
 from silotune.data.cells import fold, listed
+from silotune.data.chat import is_conversation
 from silotune.data.parsed import Fault, Parsed
 from silotune.schema.errors import InputError
 
@@ -98,29 +99,43 @@ def _from_lines(lines: list[str]) -> Parsed:
 
 
 def _from_object(document: dict[str, Any], source: str, expected: Set[str]) -> Parsed:
-    values = list(document.values())
+    pairs = document.pairs if isinstance(document, _Repeating) else list(document.items())
     if any(fold(key) in expected for key in document):
         return _collect(enumerate(_transposed(document) or [document], 1))
-    tables = [key for key, value in document.items() if isinstance(value, list) and _holds_objects(value)]
-    if len(tables) == 1:
-        parsed = _collect(enumerate(document[tables[0]], 1))
-        parsed.notes.append(f"The rows are those under {listed(tables)}.")
-        return parsed
-    if tables and (len(tables) < len(values) or not _SPLITS.isdisjoint(tables)):
-        raise InputError(f"{source} holds several tables: {listed(tables)}. Save each in a file of its own.")
-    key_column = "key" if any(isinstance(value, dict) and "id" in value for value in values) else "id"
-    pairs = document.pairs if isinstance(document, _Repeating) else document.items()
-    return _collect(enumerate((_keyed(key_column, key, value) for key, value in pairs), 1))
+    tables = [(key, value) for key, value in pairs if isinstance(value, list) and _holds_objects(value)]
+    names = [key for key, _ in tables]
+    if not _has_rows([value for _, value in pairs], expected):
+        if len(tables) == 1:
+            parsed = _collect(enumerate(tables[0][1], 1))
+            parsed.notes.append(f"The rows are those under {listed(names)}.")
+            if others := [key for key, _ in pairs if key not in names]:
+                parsed.notes.append(f"Keys that were not read: {listed(others)}.")
+            return parsed
+        if tables and (len(tables) < len(pairs) or not _SPLITS.isdisjoint(names) or len(set(names)) == 1):
+            raise InputError(f"{source} holds several tables: {listed(names)}. Save each in a file of its own.")
+    return _collect(enumerate((_keyed(key, value, expected) for key, value in pairs), 1))
+
+
+def _has_rows(values: list[Any], expected: Set[str]) -> bool:
+    """Whether these are rows keyed by id, so that one of another shape must not pass for the table.
+
+    A single object with a wanted name may be the file's metadata.
+    """
+    wanted = expected - {"id", "key"}
+    rows = sum(isinstance(value, dict) and not wanted.isdisjoint(map(fold, value)) for value in values)
+    return rows > 1 or ("value" in expected and any(map(is_conversation, values)))
 
 
 def _holds_objects(values: list[Any]) -> bool:
     return any(isinstance(value, dict) for value in values)
 
 
-def _keyed(key_column: str, key: str, value: Any) -> dict[str, Any]:
+def _keyed(key: str, value: Any, expected: Set[str]) -> dict[str, Any]:
+    """Each row decides for itself where its key goes, or one that has an `id` would take the unit from all others."""
     if isinstance(value, _Repeating):
         return value
-    return {key_column: key} | (value if isinstance(value, dict) else {"value": value})
+    row = value if isinstance(value, dict) else {"value": value}
+    return {"id": key} | ({"key": key} if "id" in row or "key" in expected else {}) | row
 
 
 def _transposed(document: dict[str, Any]) -> list[dict[str, Any]]:
@@ -144,6 +159,8 @@ def _collect(values: Iterable[tuple[int, Any]], place_name: str = "row") -> Pars
             parsed.malformed.append(Fault(place, f"the key {listed(repeated)} occurs twice", "Keep one of them."))
         elif isinstance(value, dict | str):
             parsed.add(place, value if isinstance(value, dict) else {"text": value})
+        elif is_conversation(value):
+            parsed.add(place, {"messages": value})
         else:
             parsed.malformed.append(Fault(place, "the row is not an object", 'Write it as {"column": value, ...}.'))
     parsed.columns = list({key: None for row in parsed.rows for key in row})

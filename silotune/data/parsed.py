@@ -23,6 +23,8 @@ class Parsed:
     place_titles: list[str] = field(default_factory=list)
     malformed: list[Fault] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
+    detected: list[str] = field(default_factory=list)
 
     def add(self, place: int, row: dict[str, Any]) -> None:
         self.rows.append(row)

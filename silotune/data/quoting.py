@@ -21,6 +21,8 @@ class Dialect:
     delimiter: str
     padded: bool = False
     """Spaces follow the delimiter, so a quote after them still opens a cell."""
+    quoted: bool | None = None
+    """Whether quotes enclose cells. With None they do, except where they look like stray ones."""
 
     def parse(self, lines: Sequence[str], start: int, stop: int, escape: str | None = None) -> tuple[list[str], int]:
         """The cells of the row that begins at `start`, or none if it is not valid CSV; and how many lines were read."""
@@ -43,13 +45,16 @@ def fits(cells: list[str], width: int) -> bool:
 
 
 def split_rows(
-    lines: Sequence[str], dialect: Dialect, start: int = 0, width: int | None = None
+    lines: Sequence[str], dialect: Dialect, start: int = 0, width: int | None = None, torn: list[int] | None = None
 ) -> Iterator[tuple[int, list[str] | None]]:
-    """Each row's first line, from 0, with its cells; None where the quoting is beyond repair."""
+    """Each row's first line, from 0, with its cells; None where the quoting is beyond repair.
+
+    Lines that begin a valid row of several lines, and are still read as a row of their own, go into `torn`.
+    """
     failed_until = 0
     while start < len(lines):
         line = lines[start]
-        if '"' not in line:
+        if '"' not in line or dialect.quoted is False:
             plain = line.split(dialect.delimiter)
             yield start, [cell.lstrip(" ") for cell in plain] if dialect.padded else plain
             start += 1
@@ -62,6 +67,8 @@ def split_rows(
             yield start, (_repair(line, dialect, width) or cells) if too_wide else cells
             start += span
         else:
+            if cells and width is not None and torn is not None and fits(cells, width):
+                torn.append(start)
             failed_until = max(failed_until, start + span - 1)
             yield start, _repair(line, dialect, width)
             start += 1
@@ -72,7 +79,7 @@ def _are_whole_rows(lines: Sequence[str], dialect: Dialect, width: int | None) -
 
     Commas give no such evidence: prose is full of them.
     """
-    if dialect.delimiter != "\t" or width is None or width < 2:
+    if dialect.quoted or dialect.delimiter != "\t" or width is None or width < 2:
         return False
     return all(fits(line.split("\t"), width) for line in lines if line.strip())
 

@@ -68,7 +68,7 @@ class Survey:
         labels = self._label_counts(records)
         cut = self.ruler.cut(records) if records else None
         errors, warnings = self._failures(table, found)
-        warnings += _id_warnings(rows) + _text_warnings(records)
+        warnings += [*table.doubts, *_id_warnings(rows), *_text_warnings(records)]
         if records and (absent := [label for label, count in labels.items() if not count]):
             warnings.append(f"No record has the label {listed(absent)}.")
         if cut and cut.share_of_tokens > 0.2:
@@ -144,7 +144,7 @@ def only_read(table: Table, why: str) -> FileCheck:
     """For a table that fits no task."""
     errors = [_writable(advice.summarise(table, table.malformed))] if table.malformed else []
     skipped = _skipped(table, table.malformed)
-    return FileCheck(**_as_read(table, []), skipped=skipped, warnings=[_writable(why)], errors=errors)
+    return FileCheck(**_as_read(table, []), skipped=skipped, warnings=[_writable(why), *table.doubts], errors=errors)
 
 
 def _as_read(table: Table, labelled: Sequence[str]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from silotune.data.arrow import is_saved, parse_parquet, read_hub, read_saved
 from silotune.data.cells import as_text, fold, shown
 from silotune.data.delimited import parse_delimited
 from silotune.data.folder import read_texts
-from silotune.data.header import SAMPLE_ROWS
+from silotune.data.header import SAMPLE_ROWS, Expected
 from silotune.data.jsonfile import parse_json
 from silotune.data.layouts import KNOWN_NAMES
 from silotune.data.limits import LIMITS, Limits
@@ -71,6 +71,10 @@ class Table:
     """What the reader detected or passed over, for whoever holds the file."""
     place_titles: tuple[str, ...] = ()
     """The name of each place, where the places are files."""
+    doubts: tuple[str, ...] = ()
+    """Where the file could be read in another way, with the key that decides it."""
+    detected: tuple[str, ...] = ()
+    """Unset keys that the reader chose by looking at records, so that one could change how the others are read."""
 
     def place(self, row: int) -> int:
         return self.places[row] if self.places else row + 1
@@ -109,6 +113,8 @@ def read_table(source: str, columns: Columns | None = None, limits: Limits = LIM
         tuple(parsed.malformed),
         tuple(parsed.notes),
         tuple(parsed.place_titles),
+        tuple(parsed.doubts),
+        tuple(parsed.detected),
     )
 
 
@@ -133,7 +139,7 @@ def _read_path(source: str, columns: Columns, limits: Limits) -> Parsed:
         except (OSError, EOFError, zlib.error) as error:
             raise InputError(f"{source} is a damaged gzip file ({error}). Copy or compress it again.") from None
     if raw.startswith(b"PK\x03\x04"):
-        return parse_workbook(raw, source, columns, _expected_names(columns), limits)
+        return parse_workbook(raw, source, columns, _expected(columns), limits)
     for magic, kind in _UNSUPPORTED.items():
         if raw.startswith(magic):
             raise InputError(f"{source} is {kind}, which cannot be read. {_SAVE_AGAIN}")
@@ -151,16 +157,16 @@ def _read_path(source: str, columns: Columns, limits: Limits) -> Parsed:
 
 def _parse_text(text: str, source: str, file_format: str | None, columns: Columns) -> Parsed:
     if file_format == "text" and (columns.file_format or not _is_table(text, columns)):
-        parsed = Parsed(["text"], notes=[ONE_ROW_A_LINE])
+        parsed = Parsed(["text"], notes=[ONE_ROW_A_LINE], detected=[] if columns.file_format else ["file_format"])
         for number, line in enumerate(text.split("\n"), 1):
             if line.strip():
                 parsed.add(number, {"text": line})
         return parsed
     if file_format is None and _MARKUP.match(text):
         raise InputError(f"{source} is an HTML or XML document, which cannot be read. {_SAVE_AGAIN}")
-    text, expected = unfenced(text), _expected_names(columns)
+    text, expected = unfenced(text), _expected(columns)
     if file_format in ("json", "jsonl") or (file_format is None and re.match(r"\s*[{\[]", text)):
-        return parse_json(text, source, expected, by_line=file_format == "jsonl")
+        return parse_json(text, source, expected.names, by_line=file_format == "jsonl")
     return parse_delimited(text.split("\n"), source, "\t" if file_format in ("tsv", "text") else ",", columns, expected)
 
 
@@ -171,11 +177,11 @@ def _is_table(text: str, columns: Columns) -> bool:
     """
     if columns.delimiter or columns.header:
         return True
-    named, expected = _named(columns), _expected_names(columns)
+    named, expected = _named(columns), _expected(columns).names
     lines = text[:100_000].split("\n")[:SAMPLE_ROWS]
     rows = [{fold(cell.strip(' "')) for cell in re.split(r"[\t;,|]", line)} for line in lines]
     tabbed = [fold(cell.strip('"')) for cell in lines[0].split("\t")]
-    if (len(tabbed) > 1 and not expected.isdisjoint(tabbed)) or (not named and len(rows[0] & expected) > 1):
+    if (len(tabbed) > 1 and not expected.isdisjoint(tabbed)) or len(rows[0] & {*expected, *KNOWN_NAMES}) > 1:
         return True
     return any(len(row) > 1 and row & (named - {"text"}) for row in rows)
 
@@ -186,10 +192,11 @@ def _named(columns: Columns) -> set[str]:
     return {fold(name) for name in names if name}
 
 
-def _expected_names(columns: Columns) -> set[str]:
-    """The folded names of the columns that will be read, by which the parsers recognise a header."""
+def _expected(columns: Columns) -> Expected:
+    named = _named(columns)
     defaults = () if columns.text or columns.prompt or columns.messages else KNOWN_NAMES
-    return _named(columns) | {fold(columns.label or "label"), *defaults}
+    sole = next(iter(named)) if len(named) == 1 and not defaults else None
+    return Expected(named | {fold(columns.label or "label"), *defaults}, sole)
 
 
 def _missing_file_fix(path: Path) -> str:

@@ -5,14 +5,14 @@ import io
 import re
 import warnings
 import zipfile
-from collections.abc import Iterator, Set
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from itertools import islice
 from typing import Any
 
 from silotune.data import grid
 from silotune.data.cells import Choices, as_text, listed, shown
-from silotune.data.header import SAMPLE_ROWS, Sample, header_position, most_names
+from silotune.data.header import SAMPLE_ROWS, Expected, Sample, header_position, records_above
 from silotune.data.limits import Limits
 from silotune.data.parsed import Fault, Parsed
 from silotune.schema.columns import Columns
@@ -21,7 +21,7 @@ from silotune.schema.errors import InputError
 _ZERO_PADDED = re.compile("0{2,}")
 
 
-def parse_workbook(raw: bytes, source: str, columns: Columns, expected: Set[str], limits: Limits) -> Parsed:
+def parse_workbook(raw: bytes, source: str, columns: Columns, expected: Expected, limits: Limits) -> Parsed:
     parsed = Parsed(place_name="row")
     with _failures_named(source):
         _check_archive(raw, source, limits)
@@ -33,6 +33,7 @@ def parse_workbook(raw: bytes, source: str, columns: Columns, expected: Set[str]
         parsed.notes.append(f"The rows are those of the sheet {shown(sheet.title)}.")
         if others:
             parsed.notes.append(f"Sheets that were not read: {listed(others)}.")
+            parsed.detected += [] if columns.sheet else ["sheet"]
         if formulas and (unknown := _insert_results(raw, sheet.title, rows, formulas)):
             parsed.notes.append(
                 f"Formulas with no stored result, read as their own text: {unknown:,}. Saving in Excel stores results."
@@ -40,8 +41,11 @@ def parse_workbook(raw: bytes, source: str, columns: Columns, expected: Set[str]
     filled = [(number, cells) for number, cells in rows.items() if any(cells)]
     width = max((len(cells) for _, cells in filled), default=0)
     position = None if columns.header or not filled else header_position(_padded(filled[:SAMPLE_ROWS]), expected)
+    if not columns.header and (position is None or not expected.is_header(filled[position][1])):
+        parsed.detected.append("header")
     if position is not None:
-        if position:
+        parsed.malformed = records_above(filled[:SAMPLE_ROWS], position)
+        if position and not parsed.malformed:
             parsed.notes.append(f"The header is in row {filled[position][0]}; the rows above it are taken as a title.")
         header = filled[position][1]
         return grid.fill(parsed, source, header + [""] * (width - len(header)), filled[position + 1 :])
@@ -94,7 +98,7 @@ def _open(raw: bytes, *, results: bool) -> Any:
     return book
 
 
-def _choose(book: Any, source: str, name: str | None, expected: Set[str], limits: Limits) -> Any:
+def _choose(book: Any, source: str, name: str | None, expected: Expected, limits: Limits) -> Any:
     sheets = {sheet.title: sheet for sheet in book.worksheets}
     if name:
         if found := Choices(sheets).find(name):
@@ -112,9 +116,10 @@ def _choose(book: Any, source: str, name: str | None, expected: Set[str], limits
     return sheets[best[0]]
 
 
-def _rank(sample: Sample, expected: Set[str]) -> tuple[int, bool, bool]:
+def _rank(sample: Sample, expected: Expected) -> tuple[int, bool, bool]:
     """A sheet that names the wanted columns comes before any other table, and a table before a page of notes."""
-    return most_names(sample, expected), sum(sum(map(bool, cells)) > 1 for _, cells in sample) > 1, bool(sample)
+    names = max((expected.hits(cells) for _, cells in sample), default=0)
+    return names, sum(sum(map(bool, cells)) > 1 for _, cells in sample) > 1, bool(sample)
 
 
 def _rows(sheet: Any, source: str, limits: Limits, formulas: dict[int, list[int]]) -> Iterator[tuple[int, list[str]]]:

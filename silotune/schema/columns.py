@@ -1,7 +1,7 @@
 """How a table's columns become records. Shared by job files and site files."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field, field_validator
 
@@ -41,7 +41,16 @@ class Columns(Strict):
         None, description="The file's format, where its name and content mislead."
     )
     delimiter: str | None = Field(None, min_length=1, max_length=1, description="Cell separator; detected if unset.")
+    quoted: bool | None = Field(
+        None, description="Whether quotes enclose cells, as in CSV; with `false` each line is a row. Detected if unset."
+    )
     encoding: str | None = Field(None, description="Text encoding; detected if unset.")
+
+    @field_validator("delimiter", mode="before")
+    @classmethod
+    def _spelt_out_tab(cls, delimiter: Any) -> Any:
+        """A shell, and TOML's single quotes, leave a backslash and a t as two characters."""
+        return "\t" if delimiter in ("\\t", "tab") else delimiter
 
     @field_validator("unit_pattern")
     @classmethod
@@ -69,6 +78,10 @@ class Columns(Strict):
             plain = self.text and not (self.label or self.labels)
             return bool(self.messages or (self.prompt and self.response) or plain)
         return bool(self.text and (self.label if task == "classification" else self.labels))
+
+    def mapped_task(self) -> Task | None:
+        """The first task whose columns are all named here."""
+        return next((task for task in get_args(Task) if self.maps(task)), None)
 
     def over(self, defaults: "Columns") -> "Columns":
         """The keys that were set here, and `defaults` for the rest. An empty string unsets a key."""

@@ -122,12 +122,21 @@ def test_at_a_site_one_more_row_changes_no_other(folder, rows, extra, data):
         {"instruction": "Sum up.", "input": "Q", "output": "A"},
         {"Instruction": "Sum up.\n\nQ", "Output": "A"},
         {"conversations": [{"from": "human", "value": "Sum up.\n\nQ"}, {"from": "gpt", "value": "A"}]},
+        [{"role": "user", "content": "Sum up.\n\nQ"}, {"role": "assistant", "content": "A"}],
     ],
 )
 def test_alpaca_and_sharegpt_files_need_no_settings(folder, row):
     (folder / "f.json").write_text(json.dumps([row]))
     found = to_records(read_table(str(folder / "f.json")), Columns(), "generation", [], strict=True)
     assert found.records[0].turns == (Turn("user", "Sum up.\n\nQ"), Turn("assistant", "A"))
+
+
+def test_names_and_labels_match_whatever_space_is_inside_them(folder):
+    (folder / "f.csv").write_text('"Patient\nID",text,label\n7,a,not\u00a0urgent\n', encoding="utf-8")
+    columns = Columns(unit="patient id")
+    table = read_table(str(folder / "f.csv"), columns)
+    (record,) = to_records(table, columns, "classification", ["urgent", "not urgent"], strict=True).records
+    assert (record.unit, record.label) == ("7", 1)
 
 
 def test_a_file_copied_from_a_page_keeps_its_line_numbers(folder):
