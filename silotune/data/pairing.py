@@ -1,8 +1,8 @@
-"""Which files are one site's, judged by their names: north.csv and north-test.csv, or north/train.csv."""
+"""Which files are one site's, judged by their names: north.csv and north-test.csv, north/train.csv, test/north.csv."""
 
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +11,8 @@ from silotune.schema.errors import InputError
 
 _HELD_OUT = ("test", "testing", "heldout", "holdout", "validation", "valid", "val", "dev", "eval")
 _FILLER = ("train", "training", "data", "set")
+_ROLES = _HELD_OUT + _FILLER
+_CAMEL_CASE = re.compile(r"(?<=[a-z\d])(?=(?:Train|Test|Held|Hold|Validation))")
 
 
 @dataclass(frozen=True)
@@ -22,12 +24,14 @@ class SiteFiles:
 
 def pair_files(sources: Sequence[str]) -> list[SiteFiles]:
     """Every file is used. One that is named like a held-out file, but matches no other, is a site of its own."""
-    if repeated := [source for at, source in enumerate(sources) if source in sources[:at]]:
+    if repeated := [source for source, count in Counter(sources).items() if count > 1]:
         raise InputError(f"{repeated[0]} is given twice. Name each file once.")
+    common = set.intersection(*(set(Path(source).parents) for source in sources))
+    parts = {source: _parts(source, common) for source in sources}
+    held_out = {source: not set(words).isdisjoint(_HELD_OUT) for source, (_, words) in parts.items()}
     groups: dict[tuple[str, str], tuple[list[str], list[tuple[int, str]]]] = defaultdict(lambda: ([], []))
-    for source in sources:
-        folder, words = _parts(source)
-        trains, tests = groups[folder, "-".join(word for word in words if word not in _HELD_OUT + _FILLER)]
+    for source, (folder, words) in parts.items():
+        trains, tests = groups[folder, "-".join(word for word in words if word not in _ROLES)]
         if ranks := [_HELD_OUT.index(word) for word in words if word in _HELD_OUT]:
             tests.append((min(ranks), source))
         else:
@@ -47,25 +51,26 @@ def pair_files(sources: Sequence[str]) -> list[SiteFiles]:
             sites.append(SiteFiles(name, train, next(iter(held), None)))
     if len(sites) == 2 and not any(site.test for site in sites):
         # Two files in all, of which one is named as held out, are a pair whatever else their names say.
-        first, second = sorted(sites, key=lambda site: _is_held_out(site.train))
-        if _is_held_out(second.train) and not _is_held_out(first.train):
+        first, second = sorted(sites, key=lambda site: held_out[site.train])
+        if held_out[second.train] and not held_out[first.train]:
             return [SiteFiles(first.name, first.train, second.train)]
     return sites
 
 
-def _is_held_out(source: str) -> bool:
-    return not set(_parts(source)[1]).isdisjoint(_HELD_OUT)
-
-
-def _parts(source: str) -> tuple[str, list[str]]:
+def _parts(source: str, common: set[Path]) -> tuple[str, list[str]]:
+    """The folder, and the words of the name. A folder such as `test` counts as a word, unless all files are in it."""
     if source.startswith("hf:"):
         return "", _words(source.rpartition("/")[2].removeprefix("hf:"))
     path = Path(source)
-    return str(path.parent), _words(Path(path.name.lower().removesuffix(".gz")).stem)
+    words = _words(Path(path.stem).stem if path.suffix.lower() == ".gz" else path.stem)
+    role = _words(path.parent.name)
+    if path.parent not in common and role and set(role) <= set(_ROLES):
+        return str(path.parent.parent), words + role
+    return str(path.parent), words
 
 
 def _words(name: str) -> list[str]:
-    name = re.sub(r"(held|hold)[\W_]out", r"\1out", unicodedata.normalize("NFC", name).lower())
+    name = re.sub(r"(held|hold)[\W_]out", r"\1out", _CAMEL_CASE.sub("-", unicodedata.normalize("NFC", name)).lower())
     return re.findall(r"[^\W_]+", name)
 
 

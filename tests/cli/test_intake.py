@@ -118,6 +118,17 @@ def test_check_of_a_site_file(command, tmp_path, model_of):
     code, out, _ = command("check", site)
     assert (code, "[datasets.default]" in out, "`size` is 1,000, far from the 40 units" in out) == (0, True, True)
     assert command("check", site, "--task", "generation")[0] == 2
+    assert "can change how the others are read" not in out
+    (tmp_path / "notes.tsv").write_text((tmp_path / "notes.csv").read_text().replace(",", "\t"))
+    assert "Set `quoted`. Until then" in command("check", site, "--set", "datasets.default.train=notes.tsv")[1]
+
+
+def test_check_of_a_job_for_split_learning(tmp_path, model_of):
+    jobs.write_notes(tmp_path / "notes.csv")
+    data = {"train": "notes.csv", "text": "{note}", "label": "triage"}
+    job = {"model": model_of("llama"), "labels": list(jobs.SIGNS), "data": data, "defence": {"mode": "none"}}
+    found = silotune.check_job(jobs.write_toml(tmp_path / "job.toml", job, {}))
+    assert (found.files["data"].records, found.errors) == (60, [])
 
 
 def test_init_says_what_it_guessed_and_overwrites_nothing(command, files):
@@ -201,6 +212,8 @@ def test_init_writes_no_job_that_would_fail(command, tmp_path, content, cause):
     ("files", "sites"),
     [
         ("a/train.csv b/dev.tsv b/train.tsv", [("a", "a/train.csv", None), ("b", "b/train.tsv", "b/dev.tsv")]),
+        ("train/n.csv test/n.csv train/s.csv", [("n", "train/n.csv", "test/n.csv"), ("s", "train/s.csv", None)]),
+        ("dev/n.csv dev/nTest.csv dev/s.csv", [("n", "dev/n.csv", "dev/nTest.csv"), ("s", "dev/s.csv", None)]),
         ("a/x.csv b/x.csv", [("x", "a/x.csv", None), ("x-2", "b/x.csv", None)]),
         ("d/Held_Out.csv d/notes.csv.gz", [("notes", "d/notes.csv.gz", "d/Held_Out.csv")]),
         ("d/latest.csv d/x.csv", [("latest", "d/latest.csv", None), ("x", "d/x.csv", None)]),
