@@ -5,6 +5,7 @@ import pytest
 from silotune import InputError, load_job
 from silotune.schema.files import load_toml, split_overrides
 from silotune.schema.site import Site
+from silotune.schema.split import SplitJob
 from silotune.server_app.jobs import job_toml
 
 JOB = """\
@@ -128,7 +129,16 @@ def test_overrides_from_a_run_config():
     assert split_overrides('["a=x;y"]') == ["a=x;y"]
 
 
-@pytest.mark.parametrize("recipe", sorted(Path(__file__).parents[2].glob("recipes/*.toml")), ids=lambda path: path.name)
+RECIPES = sorted(Path(__file__).parents[2].glob("recipes/*.toml"))
+SPLIT_LEARNING = [recipe for recipe in RECIPES if recipe.stem.startswith("mixguard")]
+
+
+@pytest.mark.parametrize("recipe", SPLIT_LEARNING, ids=lambda path: path.name)
+def test_the_recipes_for_split_learning_are_valid(recipe):
+    assert load_toml(recipe, SplitJob).data.train
+
+
+@pytest.mark.parametrize("recipe", [path for path in RECIPES if path not in SPLIT_LEARNING], ids=lambda path: path.name)
 def test_the_recipes_are_valid_private_jobs(recipe):
     # The memorization study measures what a model leaks when nothing protects it.
     assert load_job(recipe).privacy.accounted == (recipe.stem != "memorization")
