@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
+PYENV = {"PYENV_VERSION": "3.12"}
 
 
 def call(*command, cwd, env=None):
@@ -92,5 +93,7 @@ def on_python_3_12(request, tmp_path):
     python = os.environ.get("PYTHON312") or shutil.which("python3.12")
     if not python:
         pytest.fail("Put python3.12 on the PATH, or its path in the variable PYTHON312.")
+    # pyenv lists every version on the PATH, and starts only the one that is selected.
+    python = call(python, "-c", "import sys; print(sys.executable)", cwd=tmp_path, env=os.environ | PYENV).strip()
     yield install(tmp_path, request.getfixturevalue("wheel"), python)
     shutil.rmtree(tmp_path / "venv")

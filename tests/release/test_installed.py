@@ -55,7 +55,7 @@ def test_the_wheel_runs_the_demo(from_wheel):
 def test_a_missing_extra_is_named_with_its_command(from_wheel, model_of, tmp_path, override, extra):
     job = jobs.write_generation_job(tmp_path, model_of("llama"))
     message = from_wheel.refusal("run", job, "--set", override, "--out", tmp_path / "run")
-    assert re.search(rf"pip install .*\[{extra}\]", message), message
+    assert re.search(rf"pip install 'silotune\[{extra}\]'", message), message
 
 
 def test_an_installed_user_goes_from_files_to_flwr_run(from_wheel, model_of):
