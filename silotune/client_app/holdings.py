@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from silotune.data.canaries import in_tokens, make_canaries, planted_records
+from silotune.data.limits import UNLIMITED
 from silotune.data.record import Example, Record
 from silotune.data.records import MissingColumnError, to_records
 from silotune.data.table import locate, read_table
@@ -98,7 +99,9 @@ class Holdings:
 
     def _read(self, source: str, columns: Columns) -> dict[int, Record]:
         try:
-            found = to_records(read_table(source, columns), columns, self._spec.task, self._spec.labels, strict=False)
+            # A limit on size would let one more patient turn an answer into a failure.
+            table = read_table(source, columns, UNLIMITED)
+            found = to_records(table, columns, self._spec.task, self._spec.labels, strict=False)
         except MissingColumnError:
             raise RefusalError(
                 "columns", f"The data set lacks a column that {self._spec.task} needs. `silotune site check` names it."

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal, get_args
+from typing import Literal
 
 import torch
 
+from silotune.data.advice import unpinned
+from silotune.data.limits import UNLIMITED
 from silotune.data.records import to_records
 from silotune.data.table import locate, read_table
 from silotune.deploy.certificates import days_left
@@ -19,10 +21,10 @@ from silotune.privacy.budget import lifetime_of
 from silotune.privacy.outbox import Outbox
 from silotune.privacy.secure_sum import pinned
 from silotune.runtime.fleet import connection_fault
-from silotune.schema.columns import Columns, Task
+from silotune.schema.columns import Columns
 from silotune.schema.errors import InputError
 from silotune.schema.files import full_path
-from silotune.schema.site import Dataset, Site
+from silotune.schema.site import Site
 from silotune.schema.spec import Recipe
 from silotune.training.architecture import Architecture
 from silotune.training.backbone import load_backbone
@@ -85,14 +87,18 @@ def _ledger(site: Site, folder: Path) -> _Said:
 
 def _data(site: Site, folder: Path, name: str) -> _Said:
     dataset, units = site.datasets[name], []
-    task, columns = _task(dataset, name), dataset.over(Columns())
+    task, columns = dataset.mapped_task(), dataset.over(Columns())
+    if task is None:
+        raise InputError(f"[datasets.{name}] maps no task. Set `text` and `label`, or `prompt` and `response`.")
     asked = [each.spec for each in Approvals(Outbox.of(site, folder).ledger).all() if each.spec.dataset == name]
     labels = next((spec.labels for spec in reversed(asked) if spec.task == task), list(columns.labels or ()))
     if task == "classification" and not labels:
         # With no job to name the labels, any value will do: the column is read as a group.
         task, columns = "generation", columns.model_copy(update={"label": None, "group": columns.label})
     for file in filter(None, (dataset.train, dataset.test)):
-        found = to_records(read_table(locate(file, folder), columns), columns, task, labels, strict=False)
+        table = read_table(locate(file, folder), columns, UNLIMITED)
+        yield from (("warning", f"{file}: {advice}") for advice in unpinned([table]))
+        found = to_records(table, columns, task, labels, strict=False)
         units.append({record.unit for record in found.records})
         text = f"{file} has {len(found.records):,} usable rows, of {len(units[-1]):,} units."
         yield ("ok", text) if found.records else ("problem", f"{text} Check the columns and filters.")
@@ -102,13 +108,6 @@ def _data(site: Site, folder: Path, name: str) -> _Said:
         yield "warning", f"The declared `size` of {dataset.size:,} is far from that, which wastes budget."
     if dataset.unit and len(units) > 1 and (both := units[0] & units[1]):
         yield "warning", f"{len(both):,} units are in both files, so scores would flatter and expose them."
-
-
-def _task(dataset: Dataset, name: str) -> Task:
-    for task in get_args(Task):
-        if dataset.maps(task):
-            return task
-    raise InputError(f"[datasets.{name}] maps no task. Set `text` and `label`, or `prompt` and `response`.")
 
 
 def _device(site: Site) -> _Said:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from silotune.data.cells import fold
+from silotune.data.layouts import with_layout
 from silotune.data.partition import hold_out, partition, take_units
 from silotune.data.record import Record
 from silotune.data.records import supervised, to_records
@@ -122,7 +123,7 @@ def _check_labels(job: Job, shares: dict[str, Share]) -> None:
 
 def _spelt_out(job: Job, share: Share, header: tuple[str, ...]) -> Share:
     """A site reads only the columns that its file names, so the reader's defaults are written down for it."""
-    columns, present = share.columns, {fold(name) for name in header}
+    columns, present = with_layout(share.columns, job.task, header), {fold(name) for name in header}
     given: dict[str, Any] = {"text": "{text}"}
     if job.task != "generation":
         given |= {"label": "label"} if job.task == "classification" else {"labels": job.labels}

@@ -1,6 +1,5 @@
 """Turning a checkpoint into the model that is trained: quantised if asked, with fixed weights and LoRA layers."""
 
-import importlib.util
 from functools import partial
 from typing import Any
 
@@ -10,6 +9,7 @@ from transformers import BitsAndBytesConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from silotune.schema.errors import InputError
+from silotune.schema.extras import require_extra
 from silotune.schema.settings import Compute
 from silotune.training import hub
 from silotune.training.architecture import Architecture
@@ -61,8 +61,7 @@ def checkpoint_layers(model: Any) -> None:
 
 
 def _four_bit(architecture: Architecture, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    if importlib.util.find_spec("bitsandbytes") is None:
-        raise InputError('`compute.quantize = "4bit"` needs bitsandbytes. Install it with: pip install ".[qlora]"')
+    require_extra("bitsandbytes", "qlora", '`compute.quantize = "4bit"`')
     linear = (name for name, module in architecture.skeleton.named_modules() if isinstance(module, torch.nn.Linear))
     quantization = BitsAndBytesConfig(
         load_in_4bit=True,

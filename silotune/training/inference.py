@@ -1,11 +1,12 @@
 """Using trained weights: class scores, losses and generated text. Results come in the order of the examples."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
-from transformers import GenerationConfig
+from transformers import DynamicLayer, GenerationConfig
 
 from silotune.data.record import Example, Record
 from silotune.data.tokens import Encoder
@@ -16,7 +17,7 @@ from silotune.training.learner import Learner
 from silotune.training.packing import MicroBatch, spans
 from silotune.training.weights import flatten
 
-_GENERATED_ROWS = 256
+_GENERATED_ROWS, _STRIDE = 256, 8
 
 
 def class_logits(learner: Learner, weights: Weights, examples: Sequence[Example]) -> np.ndarray:
@@ -68,25 +69,47 @@ def generate(
     order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index].ids))
     answers = [("", False)] * len(prompts)
     with backbone.adapted(flatten(learner.architecture, weights)):
-        for span in spans([len(prompts[i].ids) for i in order], 8 * backbone.max_tokens, _GENERATED_ROWS, padded=True):
+        tokens = (8 if backbone.device.type == "cuda" else 16) * backbone.max_tokens
+        for span in spans([len(prompts[i].ids) for i in order], tokens, _GENERATED_ROWS, padded=True):
             rows = [prompts[index].ids for index in order[span]]
-            width = len(rows[0])
-            ids = torch.tensor([(tokenizer.pad_token_id,) * (width - len(row)) + row for row in rows])
-            mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in rows])
-            settings = GenerationConfig(
-                max_new_tokens=max(1, min(max_new_tokens, learner.architecture.longest_input - width)),
-                do_sample=False,
-                repetition_penalty=1.0,
-                eos_token_id=list(stop_ids),
-                pad_token_id=tokenizer.pad_token_id,
-            )
-            output = backbone.model.generate(
-                input_ids=ids.to(backbone.device), attention_mask=mask.to(backbone.device), generation_config=settings
-            )
-            for index, tokens in zip(order[span], output[:, width:].tolist(), strict=True):
-                end = next((at for at, token in enumerate(tokens) if token in stop_ids), None)
-                answers[index] = tokenizer.decode(tokens[:end], skip_special_tokens=True).strip(), end is not None
+            most = max(1, min(max_new_tokens, learner.architecture.longest_input - len(rows[0])))
+            found = _greedy(backbone.model, rows, tokenizer.pad_token_id, stop_ids, most, backbone.device)
+            for index, new in zip(order[span], found, strict=True):
+                end = next((at for at, token in enumerate(new) if token in stop_ids), None)
+                answers[index] = tokenizer.decode(new[:end], skip_special_tokens=True).strip(), end is not None
     return answers
+
+
+def _greedy(
+    model: Any, rows: Sequence[tuple[int, ...]], pad: int, stop_ids: Sequence[int], most: int, device: torch.device
+) -> list[list[int]]:
+    """The longest row comes first. Rows leave the batch as they end, or one that rambles would keep all at work."""
+    ids = torch.tensor([(pad,) * (len(rows[0]) - len(row)) + row for row in rows], device=device)
+    mask = torch.tensor([[0] * (len(rows[0]) - len(row)) + [1] * len(row) for row in rows], device=device)
+    found: list[list[int]] = [[] for _ in rows]
+    going, cache = found, None
+    while going and (left := most - len(going[0])):
+        settings = GenerationConfig(
+            max_new_tokens=min(left, _STRIDE),
+            do_sample=False,
+            repetition_penalty=1.0,
+            eos_token_id=list(stop_ids),
+            pad_token_id=pad,
+            return_dict_in_generate=True,
+        )
+        output = model.generate(input_ids=ids, attention_mask=mask, past_key_values=cache, generation_config=settings)
+        new, cache = output.sequences[:, ids.shape[1] :], output.get("past_key_values")
+        for answer, tokens in zip(going, new.tolist(), strict=True):
+            answer += tokens
+        kept = [at for at, answer in enumerate(going) if {*stop_ids}.isdisjoint(answer)]
+        # A cache with other state than keys and values may not part with rows.
+        if kept and not all(isinstance(layer, DynamicLayer) for layer in getattr(cache, "layers", [None])):
+            kept = list(range(len(going)))
+        ids, mask = output.sequences[kept], torch.cat([mask, torch.ones_like(new)], dim=1)[kept]
+        if 0 < len(kept) < len(going):
+            cache.batch_select_indices(torch.tensor(kept, dtype=torch.long, device=device))
+        going = [going[at] for at in kept]
+    return found
 
 
 @torch.no_grad()

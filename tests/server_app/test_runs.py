@@ -270,3 +270,12 @@ def test_a_simulated_site_needs_no_mapping_for_the_usual_column_names(tmp_path, 
     job = jobs.write_job(tmp_path, model_of("qwen2"), sites=(), site=site, task=task, data=None, rounds=1, **labels)
     (tmp_path / "rows.jsonl").write_text(f"{json.dumps(row)}\n" * 10)
     assert silotune.run(job, out=tmp_path / "run").summary.sites["north"].steps == 2
+
+
+def test_an_alpaca_file_needs_no_column_keys(tmp_path, model_of):
+    data = {"text": None, "label": None, "unit": None}
+    job = jobs.write_job(tmp_path, model_of("qwen2"), sites=(), task="generation", labels=None, data=data, rounds=1)
+    rows = [{"instruction": "mild note", "input": "rest " * at, "output": "call doctor"} for at in range(12)]
+    (tmp_path / "alpaca.json").write_text(json.dumps(rows))
+    result = silotune.run(job, out=tmp_path / "run", overrides=["sites.north={train='alpaca.json', epsilon=3.0}"])
+    assert result.summary.sites["north"].steps > 0
