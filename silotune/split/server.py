@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ import grpc
 import torch
 from google.protobuf.message import DecodeError
 from grpc import StatusCode
-from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_health.v1 import health, health_pb2
 
 from silotune.schema.errors import InputError
 from silotune.schema.settings import Compute
@@ -110,13 +111,16 @@ class _Service:
         return pb.Done(version=VERSION)
 
     def _unary(self, method: Callable[[str, Any], Any], kind: Any) -> Any:
-        def handle(raw: bytes, context: Any) -> bytes:
+        """Taken as a stream, which is the same on the wire. Otherwise gRPC would hold a thread until the request
+        came, before the credential was checked."""
+
+        def handle(raw: Iterator[bytes], context: Any) -> bytes:
             with self._call(context) as owner:
-                request = kind.FromString(raw)
+                request = kind.FromString(next(raw, b""))
                 wire.check_version(request.version)
                 return method(owner, request).SerializeToString()
 
-        return grpc.unary_unary_rpc_method_handler(handle)
+        return grpc.stream_unary_rpc_method_handler(handle)
 
     def _streaming(self, method: Callable[[Session, pb.Header, Chunks], Chunks]) -> Any:
         def handle(raw: Iterator[bytes], context: Any) -> Iterator[bytes]:
@@ -162,6 +166,23 @@ class _Service:
         raise StatusError(StatusCode.UNAUTHENTICATED, "The token is missing or wrong. Check `server.token_file`.")
 
 
+def _health_handlers(status: Any, pool: ThreadPoolExecutor) -> Any:
+    """Health checks need no token, so they get threads of their own, where a stalled one delays no session."""
+
+    def handler(kind: Callable[..., Any], method: Callable[..., Any]) -> Any:
+        behaviour: Any = partial(method)
+        behaviour.experimental_thread_pool, behaviour.experimental_non_blocking = pool, method == status.Watch
+        return kind(
+            behaviour, health_pb2.HealthCheckRequest.FromString, health_pb2.HealthCheckResponse.SerializeToString
+        )
+
+    methods = {
+        "Check": handler(grpc.unary_unary_rpc_method_handler, status.Check),
+        "Watch": handler(grpc.unary_stream_rpc_method_handler, status.Watch),
+    }
+    return grpc.method_handlers_generic_handler(health.SERVICE_NAME, methods)
+
+
 def _exchange(
     session: Session,
     header: pb.Header,
@@ -192,10 +213,10 @@ def serving(source: str, cut: Cut, state: Path, access: Access, limits: Limits, 
         while not stopped.wait(min(10.0, limits.idle_seconds / 2)):
             sessions.expire()
 
-    with ThreadPoolExecutor(service.threads, "trunk") as pool:
+    with ThreadPoolExecutor(service.threads, "trunk") as pool, ThreadPoolExecutor(4, "health") as checks:
+        handlers = [service.handlers(), _health_handlers(status, checks)]
         # By default a second server could bind the same port, and take some of the calls.
-        server = grpc.server(pool, [service.handlers()], options=[*wire.OPTIONS, ("grpc.so_reuseport", 0)])
-        health_pb2_grpc.add_HealthServicer_to_server(status, server)
+        server = grpc.server(pool, handlers, options=[*wire.OPTIONS, ("grpc.so_reuseport", 0)])
         status.set(wire.SERVICE, health_pb2.HealthCheckResponse.SERVING)
         try:
             if access.tls:

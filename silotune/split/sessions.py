@@ -77,7 +77,8 @@ class Sessions:
         if not file.parent.exists() and len(list(file.parent.parent.glob("*"))) >= self._limits.stored_runs:
             raise StatusError(
                 StatusCode.RESOURCE_EXHAUSTED,
-                f"The server keeps {self._limits.stored_runs} unfinished runs of yours. Finish or delete one.",
+                f"The server keeps {self._limits.stored_runs} unfinished runs of yours. Finish one, or have its "
+                "folder under the server's --state deleted.",
             )
         content = save_tensors(file, session.tuning.state(), '{"format": 1}')
         for old in set(file.parent.glob("step-*")) - {file, self._file(session, request.keep)}:

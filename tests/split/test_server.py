@@ -192,8 +192,33 @@ def test_sessions_are_limited_and_idle_ones_expire(job, model_of, tmp_path):
 def test_the_health_service_needs_no_token(address):
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         for name in ("", wire.SERVICE):
-            reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=name), timeout=20)
-            assert reply.status == reply.SERVING
+            stub, request = health_pb2_grpc.HealthStub(channel), health_pb2.HealthCheckRequest(service=name)
+            for reply in (stub.Check(request, timeout=20), next(stub.Watch(request, timeout=20))):
+                assert reply.status == reply.SERVING
+
+
+@pytest.mark.parametrize("method", [f"/{wire.SERVICE}/Open", "/grpc.health.v1.Health/Check"])
+def test_calls_that_stall_without_a_token_delay_no_session(job, address, method):
+    ended = threading.Event()
+
+    def silence():
+        ended.wait(60)
+        yield b""
+
+    with (
+        client_of(job, address, "server.deadline=10", token=TOKENS["north"]) as client,
+        grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel,
+    ):
+        stalled = [channel.stream_unary(method).future(silence(), timeout=60) for _ in range(40)]
+        try:
+            # The channel keeps its calls in order, so once this is refused, the server has all the others.
+            with pytest.raises(grpc.RpcError, match="UNIMPLEMENTED"):
+                channel.unary_unary("/no.Such/Method")(b"", timeout=20)
+            assert client.link.forward(HIDDEN).shape == HIDDEN.shape
+        finally:
+            ended.set()
+            for call in stalled:
+                call.cancel()
 
 
 def certificate(folder, name):
