@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import tomli_w
 from pydantic import ValidationError
@@ -38,7 +39,12 @@ log = logging.getLogger(__name__)
 
 TRANSCRIPT, ATTACKS = "transcript", "attacks.json"
 
-_MAY_CHANGE = ("server", "compute", "evaluation")
+_MAY_CHANGE: dict[str, Any] = {
+    "server": True,
+    "compute": True,
+    "evaluation": True,
+    "training": {"micro_batch_size", "checkpoint_every"},
+}
 
 
 @dataclass(frozen=True)
@@ -111,6 +117,7 @@ def split_train(
             save_json(folder.manifest, Manifest(run=run, sites=[], simulated=False, data_digests=examples.digests))
         if not (folder.summary.exists() and load_json(folder.summary, SplitSummary).status == "completed"):
             _train(client, judge, run, examples, folder, record, on_step)
+        write_report(folder)
     return SplitResult(folder.path, folder.adapter, folder.report, load_json(folder.summary, SplitSummary))
 
 
@@ -135,6 +142,12 @@ def open_run(run: str | Path, overrides: Sequence[str] = ()) -> tuple[RunFolder,
     if not (folder.job.is_file() and folder.summary.is_file() and b'"kind": "split"' in folder.summary.read_bytes()):
         raise InputError(f"{folder.path} is not the folder of a split run. Give the one that `split train` printed.")
     return folder, load_split_job(folder.job, overrides=overrides)
+
+
+def changes(began: SplitJob, job: SplitJob) -> list[str]:
+    """The keys and tables that differ, apart from those that have no say in what is trained."""
+    before, after = began.model_dump(exclude=_MAY_CHANGE), job.model_dump(exclude=_MAY_CHANGE)
+    return [key for key in before if before[key] != after[key]]
 
 
 def write_report(folder: RunFolder) -> None:
@@ -174,6 +187,8 @@ def _train(
         measures = judge.measure_protected(examples.test)
         return {"metrics": score(measures, "client"), "matthews": matthews(measures)}
 
+    # Scores of an earlier part of the transcript would pass for the whole run's.
+    (folder.path / ATTACKS).unlink(missing_ok=True)
     summarise("running")
     try:
         summarise("completed", **trainer.train(finish))
@@ -188,19 +203,16 @@ def _train(
                 f"{error} The run in {folder.path} has a checkpoint at step {trainer.progress.step}."
             ) from None
         raise
-    write_report(folder)
     if client.link:
         client.link.close(forget=True)
 
 
 def _same_run(folder: RunFolder, job: SplitJob, examples: Examples) -> str:
-    _, began = open_run(folder.path)
-    for key in SplitJob.model_fields:
-        if key not in _MAY_CHANGE and getattr(began, key) != getattr(job, key):
-            raise InputError(
-                f"The run in {folder.path} began with another `{key}`. Resume it with the same job and options "
-                f"({folder.job} has them all), or start a new run."
-            )
+    if changed := changes(open_run(folder.path)[1], job):
+        raise InputError(
+            f"The run in {folder.path} began with another `{changed[0]}`. Resume it with the same job and options "
+            f"({folder.job} has them all), or start a new run."
+        )
     folder.check_data(examples.digests, "Restore it, or start a new run.")
     return load_json(folder.manifest, Manifest).run
 

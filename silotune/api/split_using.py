@@ -9,7 +9,7 @@ import torch
 from scipy.special import expit, softmax
 
 from silotune.api.predicting import Prediction, _read, _typed
-from silotune.api.split import ATTACKS, TRANSCRIPT, connected, open_run, write_report
+from silotune.api.split import ATTACKS, TRANSCRIPT, changes, connected, open_run, write_report
 from silotune.data.table import locate
 from silotune.schema.columns import Columns
 from silotune.schema.errors import InputError
@@ -37,8 +37,10 @@ def split_predict(
         raise InputError("Give either a list of texts or a file to predict for.")
     folder, job = open_run(run, overrides)
     info = load_info(find_adapter(folder.path))
-    if job.cut != open_run(run)[1].cut or job.recipe.model_copy(update={"model": info.recipe.model}) != info.recipe:
-        raise InputError("That override changes what was trained. Set only `model`, [server], [compute] or [data].")
+    if fixed := [key for key in changes(open_run(run)[1], job) if key not in ("model", "data")]:
+        raise InputError(
+            f"The run was trained with another `{fixed[0]}`. Set only `model`, [server], [compute] or [data]."
+        )
     source = None if file is None else locate(str(file), Path.cwd())
     records = _typed(texts, info) if source is None else _read(source, job.data.over(Columns()), info)
     with TemporaryDirectory() as state, connected(job, Path(state) if local else None) as client:

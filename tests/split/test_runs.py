@@ -71,6 +71,13 @@ def test_the_adapter_gives_the_same_predictions_unsplit(unbroken):
         assert ours.probabilities["yes"] != pytest.approx(0.5, abs=1e-3)
 
 
+@pytest.mark.parametrize("override", ["defence.mode=mixguard", "defence.insertion=0.5", "lora.rank=2", "cut.back=0"])
+def test_prediction_keeps_the_runs_defence_and_shape(unbroken, override):
+    """The run's job spells every key out, so another `mode` would rename the defence and protect nothing."""
+    with pytest.raises(silotune.InputError, match=f"another `{override.split('.')[0]}`"):
+        split_predict(unbroken.folder, ["a cough"], local=True, overrides=[override])
+
+
 @pytest.mark.parametrize(
     ("task", "mode", "tuning", "trained"),
     [
@@ -116,11 +123,16 @@ def test_a_client_that_dies_between_the_two_checkpoints_resumes_to_the_same_adap
         split_train(job, local=True, out=tmp_path, resume=True)
     (tmp_path / "moved").rename(tmp_path / "server")
 
-    steps = []
-    result = split_train(job, local=True, out=tmp_path, resume=True, on_step=lambda done, *_: steps.append(done))
+    steps, changes = [], ["training.micro_batch_size=1", "evaluation.answers=7"]
+    result = split_train(
+        job, local=True, out=tmp_path, resume=True, overrides=changes, on_step=lambda done, *_: steps.append(done)
+    )
     assert steps == [3, 4, 5, 6]
-    torch.testing.assert_close(adapter_of(result), adapter_of(unbroken))
+    torch.testing.assert_close(adapter_of(result), adapter_of(unbroken), rtol=0, atol=1e-3)
+    assert split_predict(tmp_path, ["a cough"], local=True)
+    result.report.unlink()
     assert split_train(job, local=True, out=tmp_path, resume=True).summary == result.summary
+    assert result.report.exists()
 
 
 def test_training_outlives_a_restart_of_the_server(job, unbroken, model_of, tmp_path):
