@@ -75,6 +75,8 @@ class Guard:
         shape = len(texts), max(row[-1] for row in places) + 1
         ids = self.passages(*shape) if self.defence.needs_public_text else torch.full(shape, self._pad)
         for row, text, at in zip(ids, texts, places, strict=True):
+            # One by one. Were they the filling's own passage, finding that in the public text would show them all.
+            row[: at[-1]] = self.passages(at[-1], 1)[:, 0]
             row[at] = torch.tensor(text)
         return Layout(ids, places)
 

@@ -71,6 +71,14 @@ def test_secret_tokens_go_between_the_real_ones_and_fill_every_row():
     assert guard(positions=42, insertion=1.0).lay_out(texts).ids.shape[1] == 42
 
 
+def test_the_filling_does_not_show_which_tokens_were_inserted():
+    layout = guard(insertion=1.0).lay_out([list(range(1, 31)), list(range(1, 21))])
+    row = layout.ids[1]
+    continued = 100 + (row[-1] - 100 + torch.arange(1 - len(row), 1)) % 300
+    assert torch.equal(row[39:], continued[39:])
+    assert (row[:39] == continued[:39]).sum() < 3
+
+
 def test_activation_noise_is_clipped_and_of_the_stated_size():
     noised = guard(activation_noise=0.5).noised(torch.full((64, 32, 16), 1000.0))
     assert noised.mean() == pytest.approx(2.0, rel=0.02)
