@@ -4,14 +4,17 @@ import json
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, GenerationConfig
 
 from silotune.api.split import open_run, split_train
 from silotune.api.split_using import split_attack
 from silotune.privacy.stream import SecureStream
 from silotune.schema.split import Defence
-from silotune.split.attacks import labels, sip
+from silotune.split.attacks import denoising, labels, sip
 from silotune.split.attacks.conduct import attack
-from silotune.split.attacks.unmixing import gradient_directions, key_attack
+from silotune.split.attacks.knowledge import Knowledge
+from silotune.split.attacks.unmixing import NOTHING, gradient_directions, key_attack, with_cut_copies
+from silotune.split.jobs import load_split_job
 from silotune.split.mixing import draw_mixture
 from silotune.split.transcript import read_transcript
 from tests.split.rig import write_job
@@ -60,6 +63,36 @@ def test_with_no_gradients_there_is_no_key_and_no_label_to_find(model_of, tmp_pa
     found = split_attack(recorded(tmp_path, model_of("gpt2"), "classification", mode="hardened"), searches=1)
     assert found.rouge_l["key"] is found.labels is None
     assert found.rouge_l["span"] is not None
+
+
+def test_under_noise_the_span_attack_takes_the_supports_away(model_of, tmp_path):
+    defence = {"mode": "hardened", "activation_noise": 1.0, "support_weight": 2.0}
+    found = split_attack(recorded(tmp_path, model_of("gpt2"), "classification", 24, **defence), searches=0)
+    assert found.tokens["span"] > max(found.tokens["given_key"] - 0.25, found.tokens["sip"] + 0.1)
+
+
+@torch.no_grad()
+def test_the_beam_search_follows_the_evidence_and_without_any_the_language_model(model_of, tmp_path, monkeypatch):
+    job = load_split_job(write_job(tmp_path, model_of("gpt2"), defence={"activation_noise": 0.1}))
+    knowledge = Knowledge(job, 8)
+    ids = knowledge.guard.passages(6, 8)
+    hidden = knowledge.guard.noised(knowledge.front(ids))
+    assert (denoising.likeliest_texts(knowledge, hidden, ids[:, 0]) == ids).float().mean() > 0.9
+
+    monkeypatch.setattr(denoising, "_UNPREDICTABLE", 0.0)
+    knowledge.table, knowledge.half_squares = 0 * knowledge.table, 0 * knowledge.half_squares
+    settings = GenerationConfig(max_new_tokens=7, num_beams=4, eos_token_id=[10**6], pad_token_id=0)
+    stock = AutoModelForCausalLM.from_pretrained(job.model).generate(
+        ids[:, :1], generation_config=settings, attention_mask=torch.ones(6, 1)
+    )
+    assert torch.equal(denoising.likeliest_texts(knowledge, hidden, ids[:, 0]), stock)
+
+
+def test_the_filling_is_found_from_the_gradient_or_from_the_public_text():
+    text, public, gradients = torch.tensor([[1, 2, 3, 107, 108]]), torch.arange(100, 200), torch.zeros(1, 5, 4)
+    gradients[0, 2] = 1
+    for seen in (gradients, None):
+        assert with_cut_copies(text, seen, public).tolist() == [text[0].tolist(), [1, 2, 3, NOTHING, NOTHING]]
 
 
 def test_the_key_survives_noise_of_three_times_the_gradient():

@@ -40,7 +40,7 @@ class _Scorecard:
 
     def texts(self, name: str, guesses: torch.Tensor, seen: Seen, truth: Truth) -> None:
         """The best guess counts: the server may hold the public text, and so tell the supports from the rest."""
-        private, guesses = truth.ids[truth.places], with_cut_copies(guesses, seen.gradients)
+        private, guesses = truth.ids[truth.places], with_cut_copies(guesses, seen.gradients, self._knowledge.public)
         scores = self._rouge([self._text(guess) for guess in guesses], [self._text(private)] * len(guesses))
         if np.isfinite(scores[0]):
             self.rouge_l[name].append(max(scores))
@@ -109,7 +109,7 @@ def _read(
             states["given_key"] = unmix(truth.key[None], messages)
         texts = recover(knowledge, inverter, torch.cat(list(states.values()))).split([*map(len, states.values())])
         for (name, hidden), guesses in zip(states.items(), texts, strict=True):
-            card.texts(name, guesses, seen, truth)
+            card.texts(name, guesses.flatten(0, 1), seen, truth)
             if len(messages) > 1:
                 card.states(name, hidden, truth)
 

@@ -24,8 +24,9 @@ class Knowledge:
     def __init__(self, job: SplitJob, longest: int) -> None:
         self.job, self.tokenizer, self.trunk = job, load_tokenizer(job.model), trunk_of(job.model, job.cut)
         self.depth = self.trunk.stop + job.cut.back
-        held = range(self.depth if job.task == "generation" else job.cut.front)
-        self.layers = Layers(job.model, held, job.compute, ends=True, vocabulary=job.task == "generation")
+        whole = job.task == "generation" or bool(job.defence.activation_noise)
+        held = range(self.depth if whole else job.cut.front)
+        self.layers = Layers(job.model, held, job.compute, ends=True, vocabulary=whole)
         self.public = public_tokens(job.data.public, self.tokenizer)
         # An attacker keeps no secrets, and a fixed key makes its figures repeatable.
         stream = SecureStream(bytes(32))
@@ -37,13 +38,14 @@ class Knowledge:
         pairs = torch.cat([self.front(ids) for ids in torch.stack([torch.arange(self.size), order], 1).split(512)])
         first, later = pairs[:, 0], pairs[order.argsort(), 1]
         ids = self.passages(max(16, _SAMPLED_TOKENS // self.longest), self.longest)
-        hidden = torch.cat([self.guard.noised(self.front(part)) for part in ids.split(8)])
+        hidden = torch.cat([self.front(part) for part in ids.split(8)])
         moved = hidden - later[ids]
         first_mean, later_mean, drift = first.mean(0), later.mean(0), moved.mean(0)
         self.centres = torch.cat([first_mean[None], later_mean + drift[1:]])
-        noise = (hidden[:, 0] - first[ids[:, 0]]).square().mean()
-        self._first_map = _whitening(first[order[:_SAMPLED_TOKENS]] - first_mean, float(noise))
-        self._later_map = _whitening((moved - drift)[:, 1:].flatten(0, 1), 0.0)
+        # The noise is the same in every direction, which a sample of this size would not show.
+        noise = (self.guard.noised(hidden) - hidden).square().mean((0, 2))
+        self._first_map = _whitening(first[order[:_SAMPLED_TOKENS]] - first_mean, float(noise[0]))
+        self._later_map = _whitening((moved - drift)[:, 1:].flatten(0, 1), float(noise[1:].mean()))
         self._first = normalize((first - first_mean) @ self._first_map, dim=1).to(self.layers.dtype)
         self.table = (later - later_mean) @ self._later_map
         """[vocabulary, width]: each token at a later position, in even coordinates."""
@@ -78,6 +80,10 @@ class Knowledge:
     def agreement(self, ids: torch.Tensor, hidden: torch.Tensor) -> torch.Tensor:
         """For each position, the cosine between what these tokens would give and what was seen."""
         return torch.cosine_similarity(self.even(self.front(ids)), self.even(hidden), dim=-1)
+
+    @cached_property
+    def half_squares(self) -> torch.Tensor:
+        return self.table.square().sum(1) / 2
 
     @cached_property
     def prior(self) -> torch.Tensor:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch.nn.functional import normalize
 
+from silotune.split.attacks.denoising import likeliest_texts
 from silotune.split.attacks.knowledge import Knowledge
 from silotune.split.attacks.sip import Inverter
 
@@ -15,7 +16,10 @@ _SHORTLIST, _STARTING_POSITIONS, _GRADIENT_DIRECTIONS, _READINGS = 24, 8, 16, 6
 
 
 def recover(knowledge: Knowledge, inverter: Inverter, hidden: torch.Tensor) -> torch.Tensor:
-    """Tokens from [texts, positions, width]: read them, take away what that reading's context adds, read again."""
+    """Tokens from [texts, positions, width]: read them, take away what that reading's context adds, read again.
+
+    Returns [texts, readings, positions]. Under noise, a second reading leans on the language model.
+    """
     even, ids = knowledge.even(hidden), inverter.read(hidden)
     for _ in range(_READINGS):
         context = knowledge.even(knowledge.front(ids)) - knowledge.table[ids]
@@ -24,16 +28,29 @@ def recover(knowledge: Knowledge, inverter: Inverter, hidden: torch.Tensor) -> t
         before, ids = ids, ids if torch.equal(again, ids) else better(knowledge, hidden, ids, again)
         if (ids != before).float().mean() < 0.02:
             break
-    return ids
+    if not knowledge.job.defence.activation_noise:
+        return ids[:, None]
+    return torch.stack([ids, likeliest_texts(knowledge, hidden, ids[:, 0])], dim=1)
 
 
-def with_cut_copies(texts: torch.Tensor, gradients: torch.Tensor | None) -> torch.Tensor:
-    """The texts, and each again without its filling, which begins where the gradient falls to the noise."""
+def with_cut_copies(texts: torch.Tensor, gradients: torch.Tensor | None, public: torch.Tensor) -> torch.Tensor:
+    """The texts, and each again without its filling. That begins where the gradient falls to the noise, or with no
+    gradient, where the text turns into a passage of the public one."""
     if gradients is None:
-        return texts
-    sizes = gradients.sum(0).norm(dim=1)
-    end = int((sizes >= sizes.min() + 0.2 * (sizes.max() - sizes.min())).nonzero().max())
-    return torch.cat([texts, texts.where(torch.arange(len(sizes)) <= end, NOTHING)])
+        ends = torch.tensor([len(text) - _public_ending(text, public) for text in texts])
+    else:
+        sizes = gradients.sum(0).norm(dim=1)
+        ends = (sizes >= sizes.min() + 0.2 * (sizes.max() - sizes.min())).nonzero()[-1] + 1
+    return torch.cat([texts, texts.where(torch.arange(texts.shape[1]) < ends[:, None], NOTHING)])
+
+
+def _public_ending(text: torch.Tensor, public: torch.Tensor) -> int:
+    """How many of the text's last tokens stand together somewhere in the public text."""
+    places, count = (public == text[-1]).nonzero()[:, 0], 0
+    while len(places) and count < len(text) - 1:
+        count += 1
+        places = places[public[(places - count) % len(public)] == text[-1 - count]]
+    return count
 
 
 def better(knowledge: Knowledge, hidden: torch.Tensor, ids: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
@@ -47,6 +64,9 @@ def span_attack(knowledge: Knowledge, inverter: Inverter, messages: torch.Tensor
     Each source lies in the span of the messages, so testing the vocabulary against that span finds its token at a
     position, and with it a key. The first position is exact; the others serve where it is a shared start token, or
     the client's layers have moved. Each key is then refitted to all positions.
+
+    Noise takes the private source out of the vocabulary's reach, but not the supports. Then it is the only one
+    returned: the combination of the messages that holds none of them.
     """
     if len(messages) == 1:
         return _peel(knowledge, inverter, messages) if knowledge.job.defence.mixing == "naive" else messages
@@ -66,8 +86,11 @@ def span_attack(knowledge: Knowledge, inverter: Inverter, messages: torch.Tensor
         keys = (torch.linalg.pinv(weighted, rtol=1e-6) @ wanted.sum(1)[..., None])[..., 0]
 
     chosen: list[int] = []
+    noised = bool(knowledge.job.defence.activation_noise)
     for at in cosines.mean(1).argsort(descending=True).tolist():
-        if len(chosen) < count and all((choices[at] == choices[other]).float().mean() < 0.6 for other in chosen):
+        if len(chosen) < count - noised and all(
+            (choices[at] == choices[other]).float().mean() < 0.6 for other in chosen
+        ):
             chosen.append(at)
     # With the tokens known, context is known too, and the fit becomes exact.
     keys = keys[chosen]
@@ -79,6 +102,12 @@ def span_attack(knowledge: Knowledge, inverter: Inverter, messages: torch.Tensor
         )
         if torch.cosine_similarity(keys, before).min() > 0.999:
             break
+    if noised and even.shape[1] > 2:
+        # Less their means, since all texts have common words in common.
+        supports = targets[:, 1:] - targets[:, 1:].mean(1, keepdim=True)
+        keys = torch.linalg.svd(torch.einsum("std,mtd->sm", supports, even[:, 1:])).Vh[-1:]
+    elif noised:
+        return messages
     return unmix(keys, messages)
 
 
