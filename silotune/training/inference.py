@@ -87,7 +87,7 @@ def _greedy(
     ids = torch.tensor([(pad,) * (len(rows[0]) - len(row)) + row for row in rows], device=device)
     mask = torch.tensor([[0] * (len(rows[0]) - len(row)) + [1] * len(row) for row in rows], device=device)
     found: list[list[int]] = [[] for _ in rows]
-    going, cache = found, None
+    going, carried = found, dict[str, Any]()
     while going and (left := most - len(going[0])):
         settings = GenerationConfig(
             max_new_tokens=min(left, _STRIDE),
@@ -97,8 +97,10 @@ def _greedy(
             pad_token_id=pad,
             return_dict_in_generate=True,
         )
-        output = model.generate(input_ids=ids, attention_mask=mask, past_key_values=cache, generation_config=settings)
-        new, cache = output.sequences[:, ids.shape[1] :], output.get("past_key_values")
+        output = model.generate(input_ids=ids, attention_mask=mask, generation_config=settings, **carried)
+        # The cache has the second name in older releases of transformers.
+        carried = {name: held for name, held in output.items() if name in ("cache", "past_key_values")}
+        new, cache = output.sequences[:, ids.shape[1] :], next(iter(carried.values()), None)
         for answer, tokens in zip(going, new.tolist(), strict=True):
             answer += tokens
         kept = [at for at, answer in enumerate(going) if {*stop_ids}.isdisjoint(answer)]
@@ -106,7 +108,7 @@ def _greedy(
         if kept and not all(isinstance(layer, DynamicLayer) for layer in getattr(cache, "layers", [None])):
             kept = list(range(len(going)))
         ids, mask = output.sequences[kept], torch.cat([mask, torch.ones_like(new)], dim=1)[kept]
-        if 0 < len(kept) < len(going):
+        if cache is not None and 0 < len(kept) < len(going):
             cache.batch_select_indices(torch.tensor(kept, dtype=torch.long, device=device))
         going = [going[at] for at in kept]
     return found

@@ -27,4 +27,7 @@ def test_answers_in_a_batch_equal_stock_ones_whenever_each_ends(model_of, family
         (tokenizer.decode(row[:end], skip_special_tokens=True).strip(), end is not None)
         for row, end in zip(alone, ends, strict=True)
     ]
+    read = []
+    backbone.model.get_input_embeddings().register_forward_hook(lambda _, given, __: read.append(given[0].shape))
     assert generate(learner, weights, prompts, stops, 20) == expected
+    assert ({width for _, width in read[1:]}, read[-1][0] < read[0][0]) == ({1}, True)
