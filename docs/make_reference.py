@@ -12,8 +12,10 @@ from silotune.cli.main import cli
 from silotune.schema.columns import Columns
 from silotune.schema.deployment import Coordinator
 from silotune.schema.job import Job
-from silotune.schema.settings import Compute
+from silotune.schema.metrics import Scoring
+from silotune.schema.settings import Compute, Lora
 from silotune.schema.site import Site
+from silotune.schema.split import SplitJob
 
 
 def _parts(annotation: object) -> Iterator[object]:
@@ -44,8 +46,8 @@ def keys(model: type[BaseModel], path: str = "") -> Iterator[str]:
             meaning = f"{field.description} From {choices}." if "," in choices else str(field.description)
             yield _row(f"`{name}`", "" if field.default in (None, [], {}) else default, meaning)
     for name, field in model.model_fields.items():
-        if (table := _table(field)) is Compute and model is Site:
-            yield "\n`[compute]` is as in a job file."
+        if (table := _table(field)) in (Compute, Lora, Scoring) and model is not Job:
+            yield f"\n`[{name}]` is as in a job file."
         elif table:
             named = ".NAME" if typing.get_origin(field.annotation) is dict else ""
             yield from keys(table, f"{path}.{name}{named}".lstrip("."))
@@ -66,7 +68,12 @@ def commands(group: typing.Any, path: str) -> Iterator[str]:
 def reference() -> str:
     head = "# Reference\n\n`make docs` writes this page from the code. Unknown keys are errors.\n\n## Commands"
     lines = [head, *commands(typer.main.get_command(cli), "silotune")]
-    for title, model in {"Job file": Job, "Site file": Site, "Federation file": Coordinator}.items():
+    for title, model in {
+        "Job file": Job,
+        "Site file": Site,
+        "Federation file": Coordinator,
+        "Split job file": SplitJob,
+    }.items():
         lines += [f"\n## {title}", *keys(model)]
     return "\n".join(lines) + "\n"
 

@@ -27,13 +27,17 @@ if TYPE_CHECKING:
     from silotune.api.predicting import Prediction, predict
     from silotune.api.proposing import InitResult, init
     from silotune.api.running import RunResult, demo, run
+    from silotune.api.split import SplitResult, split_serve, split_train
+    from silotune.api.split_using import split_attack, split_predict
     from silotune.schema.errors import InputError, RunError, SilotuneError
     from silotune.schema.findings import FileCheck, JobCheck
     from silotune.schema.progress import Watcher
+    from silotune.schema.split_run import Attacks
     from silotune.server_app.jobs import load_job
 
 __all__ = [
     "AppResult",
+    "Attacks",
     "AuditResult",
     "CompareResult",
     "Federation",
@@ -47,6 +51,7 @@ __all__ = [
     "RunError",
     "RunResult",
     "SilotuneError",
+    "SplitResult",
     "Watcher",
     "app",
     "audit",
@@ -61,6 +66,10 @@ __all__ = [
     "plan",
     "predict",
     "run",
+    "split_attack",
+    "split_predict",
+    "split_serve",
+    "split_train",
 ]
 
 _HOMES = {
@@ -76,9 +85,12 @@ _HOMES = {
     "api.predicting": ("Prediction", "predict"),
     "api.proposing": ("InitResult", "init"),
     "api.running": ("RunResult", "demo", "run"),
+    "api.split": ("SplitResult", "split_serve", "split_train"),
+    "api.split_using": ("split_attack", "split_predict"),
     "schema.errors": ("InputError", "RunError", "SilotuneError"),
     "schema.findings": ("FileCheck", "JobCheck"),
     "schema.progress": ("Watcher",),
+    "schema.split_run": ("Attacks",),
     "server_app.jobs": ("load_job",),
 }
 

@@ -47,7 +47,7 @@ def evaluate(
         raise InputError("--data-root applies to a job file's relative paths. Name that file with --job.")
     adapter = find_adapter(Path(run))
     info, folder = load_info(adapter), RunFolder(adapter.absolute().parent)
-    source = job or (folder.job if folder.manifest.is_file() else None)
+    source = job or (folder.job if folder.manifest.is_file() and not folder.is_split() else None)
     if file is not None:
         given = _for_a_file(load_job(source, data_root) if source else None, info, overrides)
     elif source:

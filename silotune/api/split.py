@@ -139,7 +139,7 @@ def connected(job: SplitJob, local_state: Path | None) -> Iterator[Client]:
 
 def open_run(run: str | Path, overrides: Sequence[str] = ()) -> tuple[RunFolder, SplitJob]:
     folder = RunFolder(Path(run))
-    if not (folder.job.is_file() and folder.summary.is_file() and b'"kind": "split"' in folder.summary.read_bytes()):
+    if not (folder.job.is_file() and folder.is_split()):
         raise InputError(f"{folder.path} is not the folder of a split run. Give the one that `split train` printed.")
     return folder, load_split_job(folder.job, overrides=overrides)
 

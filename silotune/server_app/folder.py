@@ -87,6 +87,10 @@ class RunFolder:
     def round_weights(self, number: int) -> Path:
         return self.checkpoint.with_name(f"round-{number}.safetensors")
 
+    def is_split(self) -> bool:
+        """Whether `silotune split train` made it, with a job file of its own kind."""
+        return self.summary.is_file() and b'"kind": "split"' in self.summary.read_bytes()
+
     def history(self) -> list[Round]:
         return load_json_lines(self.metrics, Round)
 

@@ -45,12 +45,12 @@ class Installation:
         return done.stderr
 
 
-def install(folder, requirement, python=sys.executable):
+def install(folder, *requirement, python=sys.executable):
     installation = Installation(folder)
     installation.home.mkdir()
     call(python, "-m", "venv", "venv", cwd=folder)
     # Compiling every module of PyTorch takes longer than the checks themselves.
-    installation.call("pip", "install", "--quiet", "--no-compile", requirement)
+    installation.call("pip", "install", "--quiet", "--no-compile", *requirement)
     return installation
 
 
@@ -77,7 +77,12 @@ def wheel(repository, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def from_wheel(wheel, tmp_path_factory):
-    installation = install(tmp_path_factory.mktemp("from-wheel"), wheel)
+    """As a site with no internet installs: from a folder of wheels alone."""
+    wheels = tmp_path_factory.mktemp("wheels")
+    call(sys.executable, "-m", "pip", "wheel", "--quiet", "--constraint", ROOT / "constraints.txt", wheel, cwd=wheels)
+    offline = "--isolated", "--no-index", "--find-links", wheels, "silotune"
+    installation = install(tmp_path_factory.mktemp("from-wheel"), *offline)
+    shutil.rmtree(wheels)
     yield installation
     shutil.rmtree(installation.folder / "venv")
 
@@ -95,5 +100,5 @@ def on_python_3_12(request, tmp_path):
         pytest.fail("Put python3.12 on the PATH, or its path in the variable PYTHON312.")
     # pyenv lists every version on the PATH, and starts only the one that is selected.
     python = call(python, "-c", "import sys; print(sys.executable)", cwd=tmp_path, env=os.environ | PYENV).strip()
-    yield install(tmp_path, request.getfixturevalue("wheel"), python)
+    yield install(tmp_path, request.getfixturevalue("wheel"), python=python)
     shutil.rmtree(tmp_path / "venv")

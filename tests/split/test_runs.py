@@ -71,6 +71,12 @@ def test_the_adapter_gives_the_same_predictions_unsplit(unbroken):
         assert ours.probabilities["yes"] != pytest.approx(0.5, abs=1e-3)
 
 
+def test_the_adapter_is_scored_unsplit_on_a_file(unbroken, tmp_path):
+    jobs.write_notes(tmp_path / "new.csv")
+    (scores,) = silotune.evaluate(unbroken.folder, tmp_path / "new.csv").sites.values()
+    assert 0 < scores.accuracy <= 1
+
+
 @pytest.mark.parametrize("override", ["defence.mode=mixguard", "defence.insertion=0.5", "lora.rank=2", "cut.back=0"])
 def test_prediction_keeps_the_runs_defence_and_shape(unbroken, override):
     """The run's job spells every key out, so another `mode` would rename the defence and protect nothing."""
