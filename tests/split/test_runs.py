@@ -71,10 +71,9 @@ def test_the_adapter_gives_the_same_predictions_unsplit(unbroken):
         assert ours.probabilities["yes"] != pytest.approx(0.5, abs=1e-3)
 
 
-def test_the_adapter_is_scored_unsplit_on_a_file(unbroken, tmp_path):
-    jobs.write_notes(tmp_path / "new.csv")
-    (scores,) = silotune.evaluate(unbroken.folder, tmp_path / "new.csv").sites.values()
-    assert 0 < scores.accuracy <= 1
+def test_the_adapter_is_scored_unsplit_on_a_file(job, unbroken):
+    (scores,) = silotune.evaluate(unbroken.folder, job.with_name("test.csv")).sites.values()
+    assert scores.loss == pytest.approx(unbroken.summary.metrics.loss, abs=1e-3)
 
 
 @pytest.mark.parametrize("override", ["defence.mode=mixguard", "defence.insertion=0.5", "lora.rank=2", "cut.back=0"])
