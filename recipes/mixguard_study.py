@@ -20,6 +20,7 @@ ARMS = {
     "mixguard": (SST2,),
     "client-only": (SST2, "defence.mode=client-only"),
     "heavy-supports": (SST2, HEAVY),
+    "light-supports": (SST2, "defence.support_weight=0.1"),
     "no-calibration": (SST2, "defence.calibration=false"),
     "naive-mixing": (SST2, "defence.mode=naive-mixing"),
     "activation-noise": (SST2, "defence.mode=activation-noise"),
