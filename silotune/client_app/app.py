@@ -63,8 +63,9 @@ def _respond(
         outbox = Outbox.of(site, path.parent)
     except RefusalError as cause:
         return unlogged(message, refusal(None, cause).answer)
-    except Exception as error:
-        log.error("The site file cannot be used: %s", error)
+    except Exception:
+        # The cause may quote a line of the file, and so a proxy's password or a secret seed.
+        log.error("The site file cannot be used. `silotune site check` says why.")
         return unlogged(message, Failed())
     request = None
     try:

@@ -153,8 +153,8 @@ def test_the_best_round_is_kept_and_patience_ends_the_run(tmp_path, model_of):
     assert not np.allclose(head, checkpoint.weights["classifier.weight"])
     rows = list(csv.DictReader((tmp_path / "north-test.csv").open()))
     predicted = silotune.predict(result.folder, file=tmp_path / "north-test.csv")
-    accuracy = np.mean([each.labels == (row["triage"],) for each, row in zip(predicted, rows, strict=True)])
-    assert result.summary.sites["north"].metrics.accuracy == pytest.approx(accuracy)
+    loss = -np.log([each.probabilities[row["triage"]] for each, row in zip(predicted, rows, strict=True)]).mean()
+    assert result.summary.sites["north"].metrics.loss == pytest.approx(loss, abs=0.002)
 
 
 def test_starting_from_an_earlier_adapter(tmp_path, model_of):
@@ -244,7 +244,8 @@ def test_memory_is_flat_from_round_2_to_round_20(tmp_path, model_of):
     # A round's messages and gradients come to tens of megabytes at this rank, so keeping them would show.
     job = jobs.write_job(tmp_path, model_of("bert"), rounds=20, lora={"rank": 512}, training={"local_steps": 1})
     silotune.run(job, out=tmp_path / "run", watcher=Meter())
-    assert min(sizes[-5:]) - max(sizes[1:6]) < 25e6
+    # The allocator takes a step now and then. A leak grows in every round.
+    assert np.median(np.diff(sizes[1:])) < 1e6
 
 
 def test_an_adapter_carries_no_map_of_identifiers(tmp_path, model_of):

@@ -73,7 +73,7 @@ def test_the_adapter_gives_the_same_predictions_unsplit(unbroken):
 
 def test_the_adapter_is_scored_unsplit_on_a_file(job, unbroken):
     (scores,) = silotune.evaluate(unbroken.folder, job.with_name("test.csv")).sites.values()
-    assert scores.loss == pytest.approx(unbroken.summary.metrics.loss, abs=1e-3)
+    assert scores.metrics.loss == pytest.approx(unbroken.summary.metrics.loss, abs=1e-3)
 
 
 @pytest.mark.parametrize("override", ["defence.mode=mixguard", "defence.insertion=0.5", "lora.rank=2", "cut.back=0"])

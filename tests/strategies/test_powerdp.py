@@ -162,7 +162,8 @@ def test_the_server_stops_at_its_own_budget_even_if_the_sites_forget_theirs(hosp
     for name in ("checkpoints/latest.safetensors", "summary.json"):
         (hospitals.run / name).unlink()
     for name in jobs.SITES:
-        (hospitals.folder / name / "ledger.sqlite").unlink()
+        for file in ("ledger.sqlite", "ledger.outbound.jsonl"):
+            (hospitals.folder / name / file).unlink()
         Ledger.create(hospitals.folder / name / "ledger.sqlite")
     with closing(sqlite3.connect(hospitals.run / "server-ledger.sqlite")) as db, db:
         db.execute("DELETE FROM replies")
