@@ -165,6 +165,7 @@ def test_the_server_stops_at_its_own_budget_even_if_the_sites_forget_theirs(hosp
         for file in ("ledger.sqlite", "ledger.outbound.jsonl"):
             (hospitals.folder / name / file).unlink()
         Ledger.create(hospitals.folder / name / "ledger.sqlite")
+        (hospitals.run / f"records/{name}.json").unlink()
     with closing(sqlite3.connect(hospitals.run / "server-ledger.sqlite")) as db, db:
         db.execute("DELETE FROM replies")
     summary = hospitals.train(keys(), resume=True)
