@@ -23,7 +23,7 @@ from tests.deploy.cluster import Cluster
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 SITES, UNITS, TURNS = ("north", "south", "east"), 100, 2
 POLICY = "populations.patients.epsilon=50.0"
-JOB: dict[str, Any] = {"rounds": 4, "lora": {"rank": 8}, "training": {"local_steps": 10}}
+JOB: dict[str, Any] = {"rounds": 4, "lora": {"rank": 8}, "training": {"local_steps": 4}}
 
 
 def later_rounds(folder: Path) -> list[float]:
