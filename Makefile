@@ -8,7 +8,7 @@ demo: $(INSTALLED)
 	$(BIN)/silotune demo
 
 test: $(INSTALLED)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 test-faults: $(INSTALLED)
 	$(BIN)/pytest -m faults

@@ -61,6 +61,7 @@ def test_flwr_run_gives_the_same_adapter_as_the_embedded_run(tmp_path, model_of)
     assert summary["sites"]["east"]["metrics"]["accuracy"] == embedded.summary.sites["east"].metrics.accuracy
 
 
+@pytest.mark.release
 def test_with_no_job_flwr_run_trains_the_demo_privately(tmp_path, model_of):
     log = flwr_run(tmp_path, f"out='{tmp_path / 'run'}' set='model={model_of('bert')}; rounds=1'")
     assert "harbour: macro-F1" in log, log
