@@ -13,6 +13,7 @@ OVERSAMPLING = 2
 _NEGLIGIBLE = 1e-14
 # Covers the rounding of sums of up to a million products.
 _ROUNDING = 1e-9
+_ORTHONORMAL = 1e-13
 
 
 @dataclass(frozen=True)
@@ -72,8 +73,10 @@ def truncate(product: Product, previous: np.ndarray) -> Product:
     whitening = axes / np.sqrt(lengths)
     images = images @ whitening
     _, best = _principal(images.T @ left_gram(images))
-    found = product.right.T @ (to_right * block @ whitening @ best[:, :rank])
-    basis = orthonormal(np.hstack([found, previous.T[:, : rank - found.shape[1]]]))
+    basis = product.right.T @ (to_right * block @ whitening @ best[:, :rank])
+    # It is orthonormal already unless the product is ill-conditioned, and a tall QR is the dearest step.
+    if basis.shape[1] < rank or np.abs(basis.T @ basis - np.eye(rank)).max() > _ORTHONORMAL:
+        basis = orthonormal(np.hstack([basis, previous.T[:, : rank - basis.shape[1]]]))
     return _padded(product.times(basis), basis.T, rank)
 
 
