@@ -34,7 +34,8 @@ class Optimizer:
         if training.optimizer == "adam":
             self._second.mul_(_SECOND_BETA).addcmul_(gradient, gradient, value=1 - _SECOND_BETA)
             self._second_weight = _SECOND_BETA * self._second_weight + (1 - _SECOND_BETA)
-            direction = direction / (self._second / self._second_weight).sqrt_().add_(1e-10)
+            size = (self._second / self._second_weight).sqrt_().add_(1e-10)
+            direction = torch.div(direction, size, out=size)
         if training.weight_decay:
             direction = direction.add(weights, alpha=training.weight_decay)
         weights.addcmul_(direction, self._rates, value=-rate_factor)

@@ -32,10 +32,10 @@ class PlainPlan:
         return [self._cap(units[i], chooser) for i in order[index * self._batch_size : (index + 1) * self._batch_size]]
 
     def reduce(self, gradients: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        return weights @ gradients
+        return weights * gradients[0] if len(gradients) == 1 else weights @ gradients
 
     def release(self, total: torch.Tensor) -> torch.Tensor:
-        return (total / self._batch_size).float()
+        return total.div_(self._batch_size).float()
 
     def _cap(self, rows: Sequence[Row], chooser: np.random.Generator) -> Sequence[Row]:
         """As under privacy, so that a baseline trains on as many rows."""

@@ -82,7 +82,7 @@ def released_gradient(
 def batch_total(
     learner: GradientSource, flat: torch.Tensor, sample: Sequence[Unit], plan: Plan | PlainPlan
 ) -> torch.Tensor:
-    """The plan's sum over a sample, in float64 so that one unit's presence does not change how the rest is rounded."""
+    """The sum over a sample. A private one is in float64, so that a unit does not change how the rest is rounded."""
     if learner.isolated:
         return _isolated_total(learner, flat, sample, plan)
     while True:
@@ -109,7 +109,8 @@ def _isolated_total(
 
 
 def _total(learner: GradientSource, flat: torch.Tensor, sample: Sequence[Unit], plan: Plan | PlainPlan) -> torch.Tensor:
-    total = torch.zeros_like(flat, dtype=torch.float64)
+    # A plain step has no bound for rounding to break, and a whole model's gradient is dear to copy in float64.
+    total = torch.zeros_like(flat, dtype=torch.float32 if isinstance(plan, PlainPlan) else torch.float64)
     for gradients, class_weights in learner.unit_gradients(flat, sample):
         total += plan.reduce(gradients, class_weights)
     return total
