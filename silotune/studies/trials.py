@@ -78,7 +78,8 @@ class Trials:
 
     def audit(self) -> Audit:
         """Of the first run, which must be finished, and be one model."""
-        run, job = RunFolder(self._folder / "seed-1" / "run"), self._job
+        run = RunFolder(self._folder / "seed-1" / "run")
+        job = self._job.model_copy(update={"evaluation": self._scored.evaluation})
         if run.audit.exists() and (earlier := load_json(run.audit, Audit)).settings == job.audit:
             return earlier
         watcher().comparing(f"{self.arm.name}: audit")

@@ -264,6 +264,7 @@ def test_a_comparison_audits_each_arm_once(tmp_path, model_of, command):
     changes = {"canaries": CANARIES, "audit": PROBE | {"parts": ["memorization"], "prefixes": [10]}, "rounds": 1}
     job = jobs.write_generation_job(tmp_path, model_of("gpt2"), patients=4, **changes)
     arguments = ["compare", job, "--arm", "job", "--arm", "pooled", "--arm", "base", "--audit", "--out", "study"]
+    arguments += ["--set", "evaluation.metrics=['label_accuracy']"]
     code, out, _ = command(*arguments)
     assert (code, "pooled: audit" in out, "Canaries" in out) == (0, True, True)
     audits = json.loads((tmp_path / "study/comparison.json").read_text())["audits"]
@@ -271,6 +272,7 @@ def test_a_comparison_audits_each_arm_once(tmp_path, model_of, command):
     job, pooled = (audits[arm]["memorization"]["base"]["canaries"] for arm in ("job", "pooled"))
     assert job[0]["secret_loss"] == pooled[0]["secret_loss"]
     assert job[0]["exact"]["of"] == 8
+    assert audits["job"]["memorization"]["final"]["label_accuracy"] is not None
     assert "audit" not in command(*arguments)[1].partition("\n\n")[0]
 
 
