@@ -34,7 +34,9 @@ class Backbone:
         self.architecture = architecture
         self.device = hardware.choose_device(compute)
         # In bf16, a small change to a weight would be rounded away.
-        self.dtype = torch.float32 if architecture.full else hardware.choose_dtype(compute, self.device)
+        asked = hardware.choose_dtype(compute, self.device)
+        self.dtype = torch.float32 if architecture.full else asked
+        self._mixed = asked != self.dtype
         width = getattr(architecture.config.get_text_config(), "hidden_size", 1) * architecture.depth
         self.max_tokens = hardware.choose_tokens(compute, self.device, width)
         self.board = Switchboard(self.device)
@@ -63,6 +65,10 @@ class Backbone:
             if self.own:
                 self.own.change(None)
             self.board.tensors, self.board.gradients = {}, None
+
+    def mixed_precision(self) -> torch.autocast:
+        """For full fine-tuning, where bf16 is asked for: products in that, and weights and their gradients in fp32."""
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self._mixed)
 
     def spans(self, examples: Sequence[Example], max_rows: int = 4096) -> Iterator[slice]:
         """How to cut examples into micro-batches for `forward`."""

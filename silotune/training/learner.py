@@ -121,7 +121,7 @@ class Learner:
     ) -> torch.Tensor:
         backbone, into = self.backbone, RowGradients(flat.new_zeros(1, len(flat)), (), factors)
         assert backbone.own is not None
-        with backbone.adapted(flat), backbone.own.adding_gradients_to(into.matrix[0]):
+        with backbone.adapted(flat), backbone.own.adding_gradients_to(into.matrix[0]), backbone.mixed_precision():
             for span in backbone.spans(rows):
                 self._backward(flat, backbone.batch(rows[span]), shares[span], into)
         return into.matrix

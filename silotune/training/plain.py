@@ -32,7 +32,8 @@ class PlainPlan:
         return [self._cap(units[i], chooser) for i in order[index * self._batch_size : (index + 1) * self._batch_size]]
 
     def reduce(self, gradients: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
-        return weights * gradients[0] if len(gradients) == 1 else weights @ gradients
+        """May overwrite `gradients`, which for a whole model are dear to copy."""
+        return gradients[0].mul_(weights) if len(gradients) == 1 else weights @ gradients
 
     def release(self, total: torch.Tensor) -> torch.Tensor:
         return total.div_(self._batch_size).float()

@@ -132,6 +132,20 @@ def test_the_full_gradient_is_that_of_the_stock_model_and_the_backbone_is_left_a
     assert task != "generation" or learner.architecture.size == model.num_parameters()
 
 
+@pytest.mark.parametrize(
+    ("family", "task"), [("gpt2", "generation"), ("llama", "generation"), ("bert", "classification")]
+)
+def test_full_fine_tuning_in_bf16_keeps_its_weights_in_fp32_and_nearly_the_same_gradient(model_of, family, task):
+    gradients = []
+    for precision in ("fp32", "bf16"):
+        learner = rig.learner(model_of(family), task, compute={"precision": precision}, training={"mode": "full"})
+        ((gradient, _),) = learner.unit_gradients(rig.flat(learner), rig.units(learner))
+        gradients.append(gradient)
+    exact, mixed = gradients
+    assert {parameter.dtype for parameter in learner.backbone.model.parameters()} == {torch.float32}
+    assert 0 < (mixed - exact).norm() < 0.05 * exact.norm()
+
+
 @pytest.mark.parametrize("pooled", [False, True])
 def test_a_fully_tuned_model_predicts_and_exports_and_can_be_trained_on(tmp_path, model_of, pooled):
     changes = {
