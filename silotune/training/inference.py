@@ -68,7 +68,9 @@ def generate(
     backbone, tokenizer = learner.backbone, learner.architecture.tokenizer
     order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index].ids))
     answers = [("", False)] * len(prompts)
-    with backbone.adapted(flatten(learner.architecture, weights)):
+    # The prompts' last positions are a strided view, for which PyTorch would copy the output matrix once for each row.
+    packing = backbone.model.get_output_embeddings().register_forward_pre_hook(lambda _, given: given[0].contiguous())
+    with packing, backbone.adapted(flatten(learner.architecture, weights)):
         tokens = (8 if backbone.device.type == "cuda" else 16) * backbone.max_tokens
         for span in spans([len(prompts[i].ids) for i in order], tokens, _GENERATED_ROWS, padded=True):
             rows = [prompts[index].ids for index in order[span]]

@@ -31,3 +31,13 @@ def test_answers_in_a_batch_equal_stock_ones_whenever_each_ends(model_of, family
     backbone.model.get_input_embeddings().register_forward_hook(lambda _, given, __: read.append(given[0].shape))
     assert generate(learner, weights, prompts, stops, 20) == expected
     assert ({width for _, width in read[1:]}, read[-1][0] < read[0][0]) == ({1}, True)
+
+
+def test_the_output_layer_is_given_no_strided_view(model_of):
+    learner = rig.learner(model_of("gpt2"), "generation")
+    prompts = [example for unit in rig.units(learner, (1,) * 4) for example in unit]
+    packed = []
+    head = learner.backbone.model.get_output_embeddings()
+    head.register_forward_hook(lambda _, given, __: packed.append(given[0].is_contiguous()))
+    generate(learner, rig.weights(learner), prompts, [0], 2)
+    assert set(packed) == {True}
