@@ -33,8 +33,8 @@ class Backbone:
     def __init__(self, architecture: Architecture, compute: Compute) -> None:
         self.architecture = architecture
         self.device = hardware.choose_device(compute)
-        # In bf16, a small change to a weight would be rounded away.
         asked = hardware.choose_dtype(compute, self.device)
+        # In bf16, a small change to a weight would be rounded away.
         self.dtype = torch.float32 if architecture.full else asked
         self._mixed = asked != self.dtype
         width = getattr(architecture.config.get_text_config(), "hidden_size", 1) * architecture.depth
