@@ -1,5 +1,6 @@
 """Loading from a Hugging Face id or folder: safetensors only, and no remote code."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -19,19 +20,24 @@ from transformers.utils import logging
 from silotune.schema.columns import Task
 from silotune.schema.errors import InputError
 
+# While it loads a model, the library turns weight tying off and changes the default dtype, for the whole process. Two
+# loads that overlap would each restore what the other had set, and spoil every later one.
+_one_at_a_time = threading.RLock()
+
 
 @contextmanager
 def quiet() -> Iterator[None]:
-    """Silence the library's progress bars, and its reports about the missing head."""
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
+    """Have the library to this thread, without its progress bars or its reports about the missing head."""
+    with _one_at_a_time:
+        verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        try:
+            yield
+        finally:
+            logging.set_verbosity(verbosity)
+            if bars:
+                logging.enable_progress_bar()
 
 
 @contextmanager
