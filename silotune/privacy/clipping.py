@@ -22,7 +22,9 @@ def clipped_sum(gradients: torch.Tensor, clip_norm: float, weights: torch.Tensor
     if gradients.is_cuda or not finite.all():
         gradients.masked_fill_(~finite[:, None], 0.0)
     factors = (clip_norm * _MARGIN / norms).clamp(max=1.0) * weights.clamp(0.0, 1.0)
-    return factors.nan_to_num(nan=0.0) @ gradients
+    # A caller's mixed precision would round the product past the bound.
+    with torch.autocast(gradients.device.type, enabled=False):
+        return factors.nan_to_num(nan=0.0) @ gradients
 
 
 def row_norms(matrix: torch.Tensor) -> torch.Tensor:

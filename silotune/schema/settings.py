@@ -149,7 +149,7 @@ class Compute(Strict):
 
     device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="`auto` is CUDA if present, else CPU.")
     precision: Literal["auto", "bf16", "fp32"] = Field(
-        "auto", description="Type of the frozen weights; `auto` is bf16 where the hardware is fast at it."
+        "auto", description="Type of the frozen weights, or under `full` of the products; `auto` is bf16 where fast."
     )
     micro_batch_tokens: Count | None = Field(None, description="Tokens in one pass; chosen for the device if unset.")
     checkpointing: bool = Field(False, description="Recompute activations in the backward pass, to save memory.")

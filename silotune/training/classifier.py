@@ -82,12 +82,14 @@ class Classifier:
     ) -> None:
         """Write the gradient of each row's loss, times its share, into that row of `into`."""
         inputs, matrix = self._inputs(batch, cache), self._matrix(flat)
-        logits = (inputs.detach() @ matrix.T).requires_grad_()
-        (errors,) = torch.autograd.grad(self.losses(logits, batch, weighted=True), logits, batch.tensor(shares))
-        for slot, columns in zip(self._slots, inputs.detach().split(self._slots[0].shape[1], dim=1), strict=True):
-            into.add_products(slot, errors, columns)
+        with self._in_fp32():
+            logits = (inputs.detach() @ matrix.T).requires_grad_()
+            (errors,) = torch.autograd.grad(self.losses(logits, batch, weighted=True), logits, batch.tensor(shares))
+            for slot, columns in zip(self._slots, inputs.detach().split(self._slots[0].shape[1], dim=1), strict=True):
+                into.add_products(slot, errors, columns)
+            upstream = errors @ matrix * self.adapter_factor(flat)
         if inputs.requires_grad:
-            inputs.backward(errors @ matrix * self.adapter_factor(flat))
+            inputs.backward(upstream)
 
     def adapter_factor(self, flat: torch.Tensor) -> torch.Tensor | float:
         if self._response is None:
@@ -113,8 +115,14 @@ class Classifier:
         return (squares / len(backbone.probe)) ** 0.5
 
     def _inputs(self, batch: MicroBatch, cache: FrozenCache | None) -> torch.Tensor:
-        inputs = self._stretch(self._backbone.forward(batch, cache).float(), self._shrink) / self._spread
+        features = self._backbone.forward(batch, cache).float()
+        with self._in_fp32():
+            inputs = self._stretch(features, self._shrink) / self._spread
         return pad(inputs, (0, len(self._slots) - 1), value=_BIAS)
+
+    def _in_fp32(self) -> torch.autocast:
+        """Also under mixed precision, where taking away the common direction would leave mostly rounding."""
+        return torch.autocast(self._backbone.device.type, enabled=False)
 
     def _matrix(self, flat: torch.Tensor) -> torch.Tensor:
         return torch.column_stack([view(flat, slot) for slot in self._slots])

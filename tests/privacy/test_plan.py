@@ -24,6 +24,12 @@ def test_any_row_with_any_weight_moves_the_sum_by_at_most_the_norm(row, weight, 
     assert moved.double().norm() <= clip_norm
 
 
+def test_a_callers_mixed_precision_does_not_round_a_row_past_the_norm():
+    rows = torch.randn(100, 1, 500, generator=torch.Generator().manual_seed(0))
+    with torch.autocast("cpu", torch.bfloat16):
+        assert max(clipped_sum(row, 1.0, torch.ones(1)).double().norm() for row in rows) <= 1.0
+
+
 @pytest.mark.parametrize("make", [torch.ones, torch.randn, torch.rand])
 def test_rounding_keeps_a_huge_gradient_within_the_norm(device, make):
     gradient = make(1, 20_000_003, device=device) * 0.3

@@ -146,6 +146,16 @@ def test_full_fine_tuning_in_bf16_keeps_its_weights_in_fp32_and_nearly_the_same_
     assert 0 < (mixed - exact).norm() < 0.05 * exact.norm()
 
 
+def test_full_fine_tuning_in_bf16_keeps_the_head_in_fp32(model_of, monkeypatch):
+    learner = rig.learner(model_of("bert"), compute={"precision": "bf16"}, training={"mode": "full"})
+    types, losses = set(), learner.objective.losses
+    monkeypatch.setattr(
+        learner.objective, "losses", lambda logits, *a, **k: types.add(logits.dtype) or losses(logits, *a, **k)
+    )
+    list(learner.unit_gradients(rig.flat(learner), rig.units(learner)))
+    assert types == {torch.float32}
+
+
 @pytest.mark.parametrize("pooled", [False, True])
 def test_a_fully_tuned_model_predicts_and_exports_and_can_be_trained_on(tmp_path, model_of, pooled):
     changes = {
