@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from silotune.api.turns import in_turn
 from silotune.data.table import locate
 from silotune.schema.audit import Audit, Auditing
 from silotune.schema.base import Strict
@@ -34,6 +35,7 @@ class _Settable(Strict):
     compute: Compute
 
 
+@in_turn()
 def audit(
     run: str | Path,
     *,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from silotune.api.turns import in_turn
 from silotune.schema.files import full_path
 from silotune.schema.progress import Watcher, watching
 from silotune.schema.study import Comparison
@@ -18,6 +19,7 @@ class CompareResult:
     comparison: Comparison
 
 
+@in_turn()
 def compare(
     job: str | Path,
     *,

@@ -7,6 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from silotune.api.turns import in_turn
 from silotune.data.cells import fold
 from silotune.data.record import Record
 from silotune.data.records import to_records
@@ -19,6 +20,7 @@ from silotune.server_app.folder import RunFolder, held
 from silotune.server_app.jobs import load_job
 from silotune.server_app.shares import check_groups
 from silotune.server_app.simulation import simulate
+from silotune.split.jobs import load_split_job
 from silotune.studies.evaluation import Examiner, held_out
 from silotune.training.adapter import find_adapter, load_info, load_weights
 from silotune.training.architecture import Architecture
@@ -28,6 +30,7 @@ log = logging.getLogger(__name__)
 _FILE = "file"
 
 
+@in_turn()
 def evaluate(
     run: str | Path,
     file: str | Path | None = None,
@@ -49,6 +52,9 @@ def evaluate(
     info, folder = load_info(adapter), RunFolder(adapter.absolute().parent)
     source = job or (folder.job if folder.manifest.is_file() and not folder.is_split() else None)
     if file is not None:
+        if not source and folder.manifest.is_file():
+            # A split run. The adapter knows only how to read inputs, and the run's job where the answers are.
+            info = info.model_copy(update={"columns": load_split_job(folder.job).data.columns})
         given = _for_a_file(load_job(source, data_root) if source else None, info, overrides)
     elif source:
         given = load_job(source, data_root, overrides)

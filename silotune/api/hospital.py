@@ -5,6 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from silotune.api.turns import in_turn
 from silotune.deploy import node, site_folder
 from silotune.deploy.supervisor import LogFormat
 from silotune.privacy import keys
@@ -89,7 +90,14 @@ class Hospital:
         """Try the keys, ledger, data, device, models and connection."""
         from silotune.deploy.checkup import checkup
 
-        return checkup(self.site, self.file)
+        findings = checkup(self.site, self.file)
+        while True:
+            # The turn is not held while the caller has a finding, since it may never ask for the next.
+            with in_turn():
+                finding = next(findings, None)
+            if finding is None:
+                return
+            yield finding
 
     def start(self, log_format: LogFormat = "text") -> None:
         """Serve the federation until a signal, with the installed code alone."""
@@ -136,6 +144,7 @@ class Hospital:
             raise InputError(f"{folder} holds no such adapter. `silotune site ledger` lists the runs.")
         return found[0]
 
+    @in_turn()
     def evaluate(
         self, run: str | None = None, *, overrides: Sequence[str] = (), watcher: Watcher | None = None
     ) -> tuple[OwnComparison, Path]:

@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from silotune.api.turns import in_turn
 from silotune.data.records import supervised
 from silotune.privacy.budget import batch_size
 from silotune.privacy.policy import release
@@ -51,6 +52,7 @@ class JobPlan(Strict):
     server_noise: ServerNoise | None = None
 
 
+@in_turn()
 def plan(job: str | Path, *, data_root: str | Path | None = None, overrides: Sequence[str] = ()) -> JobPlan:
     """Check a job and its files as `run` would, without loading the model's weights or writing anything."""
     setup = prepare(load_job(job, data_root, overrides))

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 from scipy.special import expit, softmax
 
+from silotune.api.turns import in_turn
 from silotune.data.record import Record, Turn
 from silotune.data.records import to_records
 from silotune.data.table import locate, read_table
@@ -36,6 +37,7 @@ class Prediction:
     """Generation: whether the answer ended by itself, within `max_new_tokens`."""
 
 
+@in_turn()
 def predict(
     run: str | Path,
     texts: Sequence[str | tuple[str, str]] = (),

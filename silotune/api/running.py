@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from silotune.api.turns import in_turn
 from silotune.runtime.embedded import run_embedded
 from silotune.schema.files import load_json
 from silotune.schema.progress import Watcher, watching
@@ -46,6 +47,7 @@ def demo(
     return _run(None, None, overrides, out, resume, watcher)
 
 
+@in_turn()
 def _run(
     job: Path | None,
     data_root: Path | None,

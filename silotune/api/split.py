@@ -14,6 +14,8 @@ from typing import Any
 import tomli_w
 from pydantic import ValidationError
 
+from silotune.api.turns import in_turn
+from silotune.data.inputs import input_columns
 from silotune.eval.report.split import split_report
 from silotune.eval.scorers import load_scorers
 from silotune.eval.scores import score
@@ -79,10 +81,13 @@ def split_serve(
     except ValidationError as error:
         raise InputError(describe(error)) from None
     access = Access(listen, _identity(cert, key), _tokens(full_path(clients)) if clients else None)
-    with held(full_path(state)), serving(model, cut, full_path(state), access, limits, compute) as address:
+    with held(full_path(state)), ExitStack() as stack:
+        with in_turn():
+            address = stack.enter_context(serving(model, cut, full_path(state), access, limits, compute))
         yield address
 
 
+@in_turn()
 def split_train(
     job: str | Path,
     *,
@@ -178,7 +183,8 @@ def _train(
         partial = folder.path / ".adapter.partial"
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
-        save_adapter(partial, AdapterInfo(recipe=job.recipe, columns=job.data.columns, run=run), client.weights())
+        info = AdapterInfo(recipe=job.recipe, columns=input_columns(job.data.columns), run=run)
+        save_adapter(partial, info, client.weights())
         (partial / "README.md").write_text(model_card(job), encoding="utf-8")
         shutil.rmtree(folder.adapter, ignore_errors=True)
         partial.replace(folder.adapter)

@@ -10,6 +10,7 @@ from scipy.special import expit, softmax
 
 from silotune.api.predicting import Prediction, _read, _typed
 from silotune.api.split import ATTACKS, TRANSCRIPT, changes, connected, open_run, write_report
+from silotune.api.turns import in_turn
 from silotune.data.table import locate
 from silotune.schema.columns import Columns
 from silotune.schema.errors import InputError
@@ -23,6 +24,7 @@ from silotune.split.transcript import read_transcript
 from silotune.training.adapter import find_adapter, load_info, load_weights
 
 
+@in_turn()
 def split_predict(
     run: str | Path,
     texts: Sequence[str | tuple[str, str]] = (),
@@ -62,6 +64,7 @@ def split_predict(
     return predictions
 
 
+@in_turn()
 def split_attack(run: str | Path, *, searches: int = 12, on_stage: Callable[[str], None] = lambda _: None) -> Attacks:
     """Play the curious server on a run that was recorded, and write attacks.json and the report.
 

@@ -28,7 +28,8 @@ def trained_shapes(layers: Layers, indices: Collection[int], full: bool, adapted
 def initial(name: str, shape: tuple[int, ...], seed: int) -> torch.Tensor:
     """Each tensor has a generator of its own, so it starts the same whichever side holds it."""
     if not name.endswith(".lora_A.weight"):
-        return torch.zeros(shape)
+        # A server takes no turns, and a load in another thread may have changed the default type.
+        return torch.zeros(shape, dtype=torch.float32)
     generator, bound = np.random.default_rng([seed, zlib.crc32(name.encode())]), shape[-1] ** -0.5
     return torch.from_numpy(generator.uniform(-bound, bound, shape)).float()
 

@@ -71,6 +71,14 @@ def test_the_adapter_gives_the_same_predictions_unsplit(unbroken):
         assert ours.probabilities["yes"] != pytest.approx(0.5, abs=1e-3)
 
 
+def test_the_export_does_not_say_who_was_left_out(model_of, tmp_path):
+    data = {"exclude": {"answer": ["MRN-0042"]}, "map": {"urgent": {"MRN-0043": "0"}}}
+    run = split_train(write_job(tmp_path, model_of("gpt2"), data=data), local=True, out=tmp_path / "run")
+    files = list(silotune.export(run.folder, tmp_path / "export").iterdir())
+    assert "silotune.json" in [file.name for file in files]
+    assert not [file.name for file in files if b"MRN-004" in file.read_bytes()]
+
+
 def test_the_adapter_is_scored_unsplit_on_a_file(job, unbroken):
     (scores,) = silotune.evaluate(unbroken.folder, job.with_name("test.csv")).sites.values()
     assert scores.metrics.loss == pytest.approx(unbroken.summary.metrics.loss, abs=1e-3)
