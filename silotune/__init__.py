@@ -96,6 +96,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "strategies":
+        return importlib.import_module("silotune.strategies")
     for home, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(f"silotune.{home}"), name)

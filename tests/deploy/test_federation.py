@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import shutil
 import ssl
 import subprocess
 import tomllib
@@ -149,6 +150,7 @@ def test_an_unknown_key_a_revoked_one_and_a_wrong_ca_are_refused(running, tmp_pa
     assert running.online() == {"north"}
 
 
+@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed")
 def test_the_health_checks_pass_and_site_check_finds_nothing(running, command):
     for name, service in yaml.safe_load((running.federation.folder / "compose.yaml").read_text())["services"].items():
         subprocess.run(service["healthcheck"]["test"][1:], cwd=running.federation.folder / name, check=True)
