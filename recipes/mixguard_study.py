@@ -28,6 +28,7 @@ ARMS = {
     "wikidoc-mixguard": (WIKIDOC,),
     "cola-unsplit": (COLA, "defence.mode=none"),
     "cola-mixguard": (COLA,),
+    "cola-no-insertion": (COLA, "defence.insertion=0"),
     "hardened-4": (SST2, "defence.mode=hardened", "defence.activation_noise=4.0"),
     "hardened-8": (SST2, "defence.mode=hardened", "defence.activation_noise=8.0"),
     "no-gradients": (SST2, HEAVY, "defence.send_gradients=false"),
@@ -41,7 +42,7 @@ ONLY_BY_NAME = {
 }
 EVERY_ARM = ARMS | ONLY_BY_NAME
 # Nothing is sent, or the traffic is of the same kind as another arm's.
-NOT_ATTACKED = ("client-only", "no-calibration", "cola-unsplit", "cola-mixguard")
+NOT_ATTACKED = ("client-only", "no-calibration", "cola-unsplit", "cola-mixguard", "cola-no-insertion")
 
 
 def results(folder: Path) -> tuple[SplitSummary | None, Attacks | None]:
