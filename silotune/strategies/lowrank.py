@@ -6,14 +6,22 @@ from dataclasses import dataclass
 import numpy as np
 
 ITERATIONS = 4
+"""The fewest. More follow where singular values are so close that the error is still falling."""
 OVERSAMPLING = 2
 """The iteration follows this many times the rank, so that it converges where singular values are nearly equal."""
 
+# With fewer columns beyond the rank, a random start too often all but misses one of the best directions.
+_FEWEST_SPARE = 8
+# The iteration ends once a step takes less than this share off the squared error.
+_SETTLED = 1e-3
+_MOST_ITERATIONS = 50
 # Squared lengths below this share of the largest are rounding.
 _NEGLIGIBLE = 1e-14
 # Covers the rounding of sums of up to a million products.
 _ROUNDING = 1e-9
 _ORTHONORMAL = 1e-13
+
+_Gram = Callable[[np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -57,23 +65,15 @@ def truncate(product: Product, previous: np.ndarray) -> Product:
     filled up from `previous`, so that no row of it is dead.
     """
     rank, inner = len(previous), len(product.right)
-    width = min(OVERSAMPLING * rank, inner)
+    width = min(max(OVERSAMPLING * rank, rank + _FEWEST_SPARE), inner)
     # Each term's two factors get the same length, or a term with a huge row and a tiny column would swamp the rest.
     lefts, rights = _lengths(product.left.T), _lengths(product.right)
     to_left, to_right = (
         np.sqrt(y / np.where(x > 0, x, np.inf))[:, None] for x, y in ((lefts, rights), (rights, lefts))
     )
     left_gram, right_gram = _gram(product.left.T, to_left, width), _gram(product.right, to_right, width)
-    block = np.random.default_rng(0).standard_normal((inner, width))
-    for _ in range(ITERATIONS):
-        block = orthonormal(left_gram(right_gram(block)))
-    # Rayleigh and Ritz: of the rows that the block spans, those that keep most of the product.
-    images = right_gram(block)
-    lengths, axes = _principal(block.T @ images)
-    whitening = axes / np.sqrt(lengths)
-    images = images @ whitening
-    _, best = _principal(images.T @ left_gram(images))
-    basis = product.right.T @ (to_right * block @ whitening @ best[:, :rank])
+    start = np.random.default_rng(0).standard_normal((inner, width))
+    basis = product.right.T @ (to_right * _best_coefficients(left_gram, right_gram, start, rank))
     # It is orthonormal already unless the product is ill-conditioned, and a tall QR is the dearest step.
     if basis.shape[1] < rank or np.abs(basis.T @ basis - np.eye(rank)).max() > _ORTHONORMAL:
         basis = orthonormal(np.hstack([basis, previous.T[:, : rank - basis.shape[1]]]))
@@ -87,11 +87,32 @@ def singular_form(adapter: Product) -> Product:
     return _padded(u * values, turn @ basis.T, len(adapter.right))
 
 
+def _best_coefficients(left_gram: _Gram, right_gram: _Gram, block: np.ndarray, rank: int) -> np.ndarray:
+    """The combinations of the right factor's rows that are orthonormal and keep most of the product."""
+    for _ in range(ITERATIONS - 1):
+        block = orthonormal(left_gram(right_gram(block)))
+    kept = 0.0
+    for done in range(ITERATIONS - 1, _MOST_ITERATIONS + 1):
+        images = right_gram(block)
+        following = left_gram(images)
+        # Rayleigh and Ritz: the rows that the block spans, by how much of the product's squared norm each keeps.
+        lengths, axes = _principal(block.T @ images)
+        whitening = axes / np.sqrt(lengths)
+        squares, best = _principal((images @ whitening).T @ (following @ whitening))
+        coefficients = block @ whitening @ best[:, :rank]
+        # What the spare rows keep is part of the squared error, so this errs towards going on.
+        gain, kept = squares[:rank].sum() - kept, squares[:rank].sum()
+        if done >= ITERATIONS and gain <= _SETTLED * squares[rank:].sum() + _NEGLIGIBLE * kept:
+            break
+        block = orthonormal(following)
+    return coefficients
+
+
 def _lengths(rows: np.ndarray) -> np.ndarray:
     return np.sqrt(np.vecdot(rows, rows))
 
 
-def _gram(rows: np.ndarray, scales: np.ndarray, width: int) -> Callable[[np.ndarray], np.ndarray]:
+def _gram(rows: np.ndarray, scales: np.ndarray, width: int) -> _Gram:
     """Multiplies by the scaled rows' Gram matrix. It is formed only while that is cheaper, so time stays linear."""
     if len(rows) <= 4 * width * (ITERATIONS + 1):
         return (scales * (rows @ rows.T) * scales.T).__matmul__

@@ -70,6 +70,19 @@ def test_any_spectrum_is_truncated_well(decay, inner):
     assert np.linalg.norm(found.left @ found.right - left * values @ right.T) <= 1.01 * np.linalg.norm(values[8:])
 
 
+@pytest.mark.parametrize("sites", [3, 6, 12])
+@pytest.mark.parametrize("rank", [1, 2, 4, 8])
+def test_a_low_step_in_the_spectrum_is_found_however_the_sites_share_it(rank, sites):
+    generator, inner = np.random.default_rng(0), rank * sites
+    for step in np.linspace(0.6, 0.99, 100):
+        values = np.where(np.arange(inner) < rank, 1.0, step)
+        left, right = (orthonormal(generator.standard_normal((100, inner))) for _ in range(2))
+        mixing = generator.standard_normal((inner, inner))
+        found = truncate(Product(left * values @ mixing, np.linalg.solve(mixing, right.T)), right.T[-rank:])
+        error = np.linalg.norm(found.left @ found.right - left * values @ right.T)
+        assert error <= 1.01 * np.linalg.norm(values[rank:])
+
+
 def test_the_mean_of_the_factors_is_not_that_of_the_products():
     generator = np.random.default_rng(0)
     weights, change = tensors(generator, 2, a=0, b=0), tensors(generator, 2)
