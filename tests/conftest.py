@@ -7,6 +7,12 @@ from silotune.cli.main import main
 from tests import tiny
 
 
+@pytest.fixture(autouse=True)
+def same_inputs():
+    """A test draws the same tensors whatever ran before it. No seed reaches the product's secret noise."""
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def model_of(tmp_path_factory):
     """The folder of a tiny model of a family, built on first use."""

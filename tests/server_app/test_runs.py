@@ -1,6 +1,7 @@
 """Whole runs, through the Python API."""
 
 import csv
+import ctypes
 import json
 
 import numpy as np
@@ -239,6 +240,9 @@ def test_memory_is_flat_from_round_2_to_round_20(tmp_path, model_of):
 
     class Meter(silotune.Watcher):
         def finished_round(self, result):
+            # glibc keeps freed pages, so one large batch would look like growth, and a leak could hide in them.
+            if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+                trim(0)
             sizes.append(psutil.Process().memory_info().rss)
 
     # A round's messages and gradients come to tens of megabytes at this rank, so keeping them would show.
