@@ -16,9 +16,9 @@ import numpy as np
 import torch
 
 import silotune
+from silotune.protocol.update import Update
 from silotune.server_app.folder import RunFolder
 from silotune.strategies.adapters import adapter, as_weights, layers, mean_product
-from silotune.strategies.averaging import Update
 from silotune.strategies.fedpower import refactored_mean
 from silotune.strategies.lowrank import ITERATIONS, OVERSAMPLING, Product, orthonormal
 from silotune.training.architecture import Weights

@@ -15,9 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import silotune
-from silotune.data.demo import write_clinics
+from silotune.data.demo.clinics import write_clinics
+from silotune.data.readers.table import read_table
 from silotune.data.records import to_records
-from silotune.data.table import read_table
 from silotune.schema.columns import Columns
 
 KEYS = {"text": "{note}", "label": "outcome", "unit": "patient_id"}

@@ -4,9 +4,9 @@ import random
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from silotune.data.readers.table import read_table
 from silotune.data.record import Example
 from silotune.data.records import to_records
-from silotune.data.table import read_table
 from silotune.schema.columns import Columns
 from silotune.schema.settings import Lora, Training
 from silotune.schema.spec import Recipe

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from silotune.api.split import changes, open_run, split_train
 from silotune.api.split_using import split_attack
-from silotune.schema.errors import InputError, SilotuneError
-from silotune.schema.files import load_json
+from silotune.errors import InputError, SilotuneError
+from silotune.io.files import load_json
 from silotune.schema.split_run import Attacks, SplitSummary
 from silotune.split.jobs import load_split_job
 

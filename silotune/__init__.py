@@ -29,9 +29,9 @@ if TYPE_CHECKING:
     from silotune.api.running import RunResult, demo, run
     from silotune.api.split import SplitResult, split_serve, split_train
     from silotune.api.split_using import split_attack, split_predict
-    from silotune.schema.errors import InputError, RunError, SilotuneError
+    from silotune.errors import InputError, RunError, SilotuneError
+    from silotune.progress import Watcher
     from silotune.schema.findings import FileCheck, JobCheck
-    from silotune.schema.progress import Watcher
     from silotune.schema.split_run import Attacks
     from silotune.server_app.jobs import load_job
 
@@ -87,9 +87,9 @@ _HOMES = {
     "api.running": ("RunResult", "demo", "run"),
     "api.split": ("SplitResult", "split_serve", "split_train"),
     "api.split_using": ("split_attack", "split_predict"),
-    "schema.errors": ("InputError", "RunError", "SilotuneError"),
+    "errors": ("InputError", "RunError", "SilotuneError"),
     "schema.findings": ("FileCheck", "JobCheck"),
-    "schema.progress": ("Watcher",),
+    "progress": ("Watcher",),
     "schema.split_run": ("Attacks",),
     "server_app.jobs": ("load_job",),
 }

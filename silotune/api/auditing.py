@@ -7,12 +7,12 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from silotune.api.turns import in_turn
-from silotune.data.table import locate
+from silotune.data.readers.table import locate
+from silotune.errors import InputError
+from silotune.io.files import apply_overrides, describe, full_path
+from silotune.progress import Watcher, watching
 from silotune.schema.audit import Audit, Auditing
 from silotune.schema.base import Strict
-from silotune.schema.errors import InputError
-from silotune.schema.files import apply_overrides, describe, full_path
-from silotune.schema.progress import Watcher, watching
 from silotune.schema.settings import Compute
 from silotune.server_app.folder import LOCK, RunFolder, held
 from silotune.server_app.jobs import load_job

@@ -8,7 +8,7 @@ from typing import Any
 
 from silotune.api.turns import in_turn
 from silotune.data import advice
-from silotune.data.guess import (
+from silotune.data.inspect.guess import (
     Guess,
     NoGuessError,
     guess,
@@ -18,15 +18,15 @@ from silotune.data.guess import (
     open_table,
     settings_of,
 )
+from silotune.data.inspect.lengths import Ruler
+from silotune.data.inspect.profile import profiles
+from silotune.data.inspect.survey import Survey, only_read
 from silotune.data.layouts import with_layout
-from silotune.data.lengths import Ruler
-from silotune.data.limits import UNLIMITED
-from silotune.data.profile import profiles
-from silotune.data.survey import Survey, only_read
-from silotune.data.table import Table, locate, read_table
+from silotune.data.readers.limits import UNLIMITED
+from silotune.data.readers.table import Table, locate, read_table
+from silotune.errors import InputError
+from silotune.io.files import full_path, load_toml, read_toml
 from silotune.schema.columns import Columns, Task
-from silotune.schema.errors import InputError
-from silotune.schema.files import full_path, load_toml, read_toml
 from silotune.schema.findings import FileCheck, JobCheck
 from silotune.schema.job import Job
 from silotune.schema.settings import Privacy, Training

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from silotune.api.turns import in_turn
-from silotune.schema.files import full_path
-from silotune.schema.progress import Watcher, watching
+from silotune.io.files import full_path
+from silotune.progress import Watcher, watching
 from silotune.schema.study import Comparison
 from silotune.server_app.jobs import load_job
 from silotune.studies.compare import REPORT, run_comparison

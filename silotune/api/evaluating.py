@@ -9,11 +9,11 @@ from pydantic import ValidationError
 
 from silotune.api.turns import in_turn
 from silotune.data.cells import fold
+from silotune.data.readers.table import locate, read_table
 from silotune.data.record import Record
 from silotune.data.records import to_records
-from silotune.data.table import locate, read_table
-from silotune.schema.errors import InputError
-from silotune.schema.files import apply_overrides, describe, load_json, save_json
+from silotune.errors import InputError
+from silotune.io.files import apply_overrides, describe, load_json, save_json
 from silotune.schema.job import Job
 from silotune.schema.run import AdapterInfo, Evaluation, Summary
 from silotune.server_app.folder import RunFolder, held

@@ -5,8 +5,8 @@ import tempfile
 from pathlib import Path
 
 from silotune.api.turns import in_turn
-from silotune.schema.errors import InputError
-from silotune.schema.files import full_path
+from silotune.errors import InputError
+from silotune.io.files import full_path
 from silotune.server_app.card import merged_card
 from silotune.training.adapter import find_adapter, load_info, load_weights
 from silotune.training.architecture import Architecture

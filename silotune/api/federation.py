@@ -13,12 +13,12 @@ from silotune.deploy import compose
 from silotune.deploy.coordinator import CoordinatorFolder
 from silotune.deploy.submissions import RunState, Submissions
 from silotune.deploy.supervisor import LogFormat, Supervisor, programs_of
+from silotune.errors import InputError
+from silotune.io.files import full_path, load_toml
+from silotune.progress import Watcher, watching
 from silotune.runtime.control import Control, Node, key_bytes
 from silotune.runtime.pruning import prune
 from silotune.schema.deployment import Answers, Card
-from silotune.schema.errors import InputError
-from silotune.schema.files import full_path, load_toml
-from silotune.schema.progress import Watcher, watching
 from silotune.schema.run import Summary
 from silotune.server_app.jobs import load_job
 

@@ -5,9 +5,9 @@ from pathlib import Path
 from silotune.api.federation import Federation
 from silotune.api.hospital import Hospital
 from silotune.deploy.compose import DEMO, DEMO_SITES
+from silotune.errors import InputError
+from silotune.io.files import load_toml
 from silotune.schema.deployment import Card
-from silotune.schema.errors import InputError
-from silotune.schema.files import load_toml
 from silotune.server_app.demo import write_demo
 from silotune.server_app.jobs import load_job
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from silotune.errors import InputError
+from silotune.io.extras import missing_extra
+from silotune.io.files import full_path
 from silotune.runtime.app_folder import write_app
-from silotune.schema.errors import InputError
-from silotune.schema.extras import missing_extra
-from silotune.schema.files import full_path
 from silotune.server_app.jobs import load_job
 from silotune.server_app.setup import prepare
 

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 from silotune.api.turns import in_turn
 from silotune.deploy import node, site_folder
 from silotune.deploy.supervisor import LogFormat
+from silotune.errors import InputError
+from silotune.io.files import full_path, load_json, load_toml
 from silotune.privacy import keys
+from silotune.progress import Watcher, watching
 from silotune.schema.deployment import Card
-from silotune.schema.errors import InputError
 from silotune.schema.evidence import Sent, SiteRecord
-from silotune.schema.files import full_path, load_json, load_toml
-from silotune.schema.progress import Watcher, watching
 from silotune.schema.site import Site
 from silotune.schema.study import OwnComparison
 

@@ -9,13 +9,13 @@ import numpy as np
 
 from silotune.api.turns import in_turn
 from silotune.data.records import supervised
+from silotune.errors import InputError
 from silotune.privacy.budget import batch_size
 from silotune.privacy.policy import release
 from silotune.privacy.secure_sum import WORD, not_hidden
 from silotune.privacy.server_budget import server_plan
 from silotune.privacy.statement import guarantee, server_noise
 from silotune.schema.base import Strict
-from silotune.schema.errors import InputError
 from silotune.schema.run import ServerNoise, SharedRecords
 from silotune.server_app.jobs import load_job
 from silotune.server_app.setup import Setup, prepare

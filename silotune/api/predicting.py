@@ -9,12 +9,12 @@ from pydantic import ValidationError
 from scipy.special import expit, softmax
 
 from silotune.api.turns import in_turn
+from silotune.data.readers.table import locate, read_table
 from silotune.data.record import Record, Turn
 from silotune.data.records import to_records
-from silotune.data.table import locate, read_table
+from silotune.errors import InputError
+from silotune.io.files import describe
 from silotune.schema.columns import Columns
-from silotune.schema.errors import InputError
-from silotune.schema.files import describe
 from silotune.schema.run import AdapterInfo
 from silotune.schema.settings import Compute
 from silotune.training.adapter import find_adapter, load_info, load_weights

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from silotune.data.advice import toml_value
-from silotune.data.guess import settings_of
-from silotune.data.pairing import pair_files
-from silotune.data.proposal import Proposal, ProposedSite, propose
-from silotune.data.table import locate
+from silotune.data.inspect.guess import settings_of
+from silotune.data.inspect.pairing import pair_files
+from silotune.data.inspect.proposal import Proposal, ProposedSite, propose
+from silotune.data.readers.table import locate
+from silotune.errors import InputError
+from silotune.io.decoding import is_valid
+from silotune.io.files import full_path
 from silotune.schema.columns import Columns, Task
-from silotune.schema.decoding import is_valid
-from silotune.schema.errors import InputError
-from silotune.schema.files import full_path
 from silotune.schema.job import MAX_SITES
 
 _ENCODER = "sentence-transformers/all-MiniLM-L6-v2"

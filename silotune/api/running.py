@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from silotune.api.turns import in_turn
+from silotune.io.files import load_json
+from silotune.progress import Watcher, watching
 from silotune.runtime.embedded import run_embedded
-from silotune.schema.files import load_json
-from silotune.schema.progress import Watcher, watching
 from silotune.schema.run import Summary
 from silotune.server_app.folder import RunFolder
 

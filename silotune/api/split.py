@@ -16,11 +16,11 @@ from pydantic import ValidationError
 
 from silotune.api.turns import in_turn
 from silotune.data.inputs import input_columns
-from silotune.eval.report.split import split_report
+from silotune.errors import InputError, RunError, SilotuneError
 from silotune.eval.scorers import load_scorers
 from silotune.eval.scores import score
-from silotune.schema.errors import InputError, RunError, SilotuneError
-from silotune.schema.files import describe, full_path, load_json, load_toml, save_json, write_atomically
+from silotune.io.files import describe, full_path, load_json, load_toml, save_json, write_atomically
+from silotune.report.split import split_report
 from silotune.schema.run import AdapterInfo, Manifest, Status
 from silotune.schema.settings import Compute
 from silotune.schema.split import Cut, SplitJob

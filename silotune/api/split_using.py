@@ -11,10 +11,10 @@ from scipy.special import expit, softmax
 from silotune.api.predicting import Prediction, _read, _typed
 from silotune.api.split import ATTACKS, TRANSCRIPT, changes, connected, open_run, write_report
 from silotune.api.turns import in_turn
-from silotune.data.table import locate
+from silotune.data.readers.table import locate
+from silotune.errors import InputError
+from silotune.io.files import save_json
 from silotune.schema.columns import Columns
-from silotune.schema.errors import InputError
-from silotune.schema.files import save_json
 from silotune.schema.split_run import Attacks
 from silotune.server_app.folder import held
 from silotune.split.attacks.conduct import attack

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 from rich.filesize import decimal
 
 from silotune.cli.terminal import print_table
-from silotune.eval import tables
-from silotune.eval.audit_tables import audit_tables
-from silotune.eval.tables import number
 from silotune.privacy.statement import shared_lines
+from silotune.report import tables
+from silotune.report.audit_tables import audit_tables
+from silotune.report.tables import number
 from silotune.schema.metrics import ANSWER_METRICS, Scores
 from silotune.schema.run import Evaluation
 from silotune.server_app.lines import notes

@@ -7,7 +7,7 @@ import typer
 
 import silotune
 from silotune.cli.options import AsJson, DataRoot, JobFile, JsonLogs, Overrides, group
-from silotune.schema.errors import RunError
+from silotune.errors import RunError
 
 if TYPE_CHECKING:
     from silotune.api.federation import Federation

@@ -11,7 +11,7 @@ import typer
 
 import silotune
 from silotune.cli.options import AsJson, DataRoot, JobFile, Overrides, group
-from silotune.schema.errors import InputError
+from silotune.errors import InputError
 
 commands = group("")
 
@@ -108,7 +108,7 @@ def app(
 
 def _data_keys(overrides: list[str] | None) -> dict[str, Any]:
     """`data.unit=mrn` is taken too, as a job spells it. `unit=` is kept, since it says not to guess one."""
-    from silotune.schema.files import apply_overrides
+    from silotune.io.files import apply_overrides
 
     pairs = [override.strip().removeprefix("data.") for override in overrides or ()]
     return apply_overrides({}, ['unit=""' if pair.replace(" ", "") == "unit=" else pair for pair in pairs])

@@ -22,7 +22,7 @@ from silotune.cli.options import (
     as_overrides,
     group,
 )
-from silotune.schema.errors import InputError, RunError, SilotuneError
+from silotune.errors import InputError, RunError, SilotuneError
 
 # The typer that Flower pins escapes its plain help for rich, which is slow and prints backslashes. It also loses the
 # help of arguments, so each command's docstring describes them.
@@ -122,7 +122,7 @@ def predict(
     RUN is a run folder or an adapter folder. Each row of FILE is predicted.
     """
     from silotune.cli import predictions
-    from silotune.schema.files import apply_overrides
+    from silotune.io.files import apply_overrides
 
     if bool(text) == bool(file):
         raise InputError("Give either a FILE or --text.")

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from silotune.schema.errors import InputError
-from silotune.schema.files import csv_text
+from silotune.errors import InputError
+from silotune.io.files import csv_text
 
 if TYPE_CHECKING:
     from silotune.api.predicting import Prediction

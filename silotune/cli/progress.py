@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
-from silotune.schema.errors import RunError
-from silotune.schema.progress import Watcher
+from silotune.errors import RunError
+from silotune.progress import Watcher
 from silotune.schema.run import Round, SiteRound
 from silotune.schema.spec import JobSpec
 

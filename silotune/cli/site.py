@@ -7,7 +7,7 @@ import typer
 
 import silotune
 from silotune.cli.options import AsJson, JsonLogs, Overrides, group
-from silotune.schema.errors import InputError, RunError
+from silotune.errors import InputError, RunError
 
 commands = group("Run a hospital's node, and decide what it takes part in.")
 
@@ -56,7 +56,7 @@ def init(
 @commands.command()
 def check(site: SiteFile = _HERE) -> None:
     """Try the keys, ledger, data, device, models and connection. Exits with 2 if anything must be mended."""
-    from silotune.schema.logs import printable
+    from silotune.io.logs import printable
 
     problems = 0
     for finding in silotune.Hospital(site).check():

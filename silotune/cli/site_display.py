@@ -6,7 +6,7 @@ from pathlib import Path
 
 from silotune.cli.terminal import print_table
 from silotune.deploy.review import JobRequest, Statement
-from silotune.eval.tables import number, ranged, score_table, title
+from silotune.report.tables import number, ranged, score_table, title
 from silotune.schema.evidence import Sent
 from silotune.schema.spec import SHORT
 from silotune.schema.study import OwnComparison

@@ -22,7 +22,7 @@ from silotune.cli.options import (
     as_overrides,
     group,
 )
-from silotune.schema.errors import InputError
+from silotune.errors import InputError
 
 commands = group("Train against a remote server, for a clinic that cannot hold the model. No formal guarantee.")
 
@@ -103,7 +103,7 @@ def train(
     """
     from silotune.api.split import split_train
     from silotune.cli import display, progress
-    from silotune.eval.report.split import held_out_table
+    from silotune.report.split import held_out_table
     from silotune.schema.split_run import NO_GUARANTEE
 
     losses: list[float] = []
@@ -176,7 +176,7 @@ def attack(
     """
     from silotune.api.split_using import split_attack
     from silotune.cli import display, progress
-    from silotune.eval.report.split import attack_table, verdict
+    from silotune.report.split import attack_table, verdict
 
     with progress.shown(None):
         attacks = split_attack(run, searches=searches, on_stage=lambda stage: print(stage, file=sys.stderr))

@@ -4,7 +4,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from silotune.schema.logs import printable
+from silotune.io.logs import printable
 
 
 def print_table(header: list[str], rows: list[list[str]], left: int = 1) -> None:

@@ -12,13 +12,13 @@ from pydantic import BaseModel, Field
 from silotune import __version__
 from silotune.client_app.replies import Result, build_reply, refusal, unlogged
 from silotune.client_app.work import Work
+from silotune.errors import RefusalError, SilotuneError
+from silotune.io.files import load_toml
+from silotune.io.logs import trace
 from silotune.privacy.outbox import Outbox
-from silotune.schema.errors import RefusalError, SilotuneError
-from silotune.schema.files import load_toml
-from silotune.schema.logs import trace
+from silotune.protocol import wire
 from silotune.schema.messages import Failed, Request
 from silotune.schema.site import Site
-from silotune.strategies import wire
 from silotune.training.architecture import Weights
 
 log = logging.getLogger(__name__)

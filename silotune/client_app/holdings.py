@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from silotune.data.canaries import in_tokens, make_canaries, planted_records
-from silotune.data.limits import UNLIMITED
+from silotune.data.readers.limits import UNLIMITED
+from silotune.data.readers.table import locate, read_table
 from silotune.data.record import Example, Record
 from silotune.data.records import MissingColumnError, to_records
-from silotune.data.table import locate, read_table
+from silotune.errors import InputError, RefusalError
 from silotune.eval.judge import AnswerCache
+from silotune.io.files import load_json
 from silotune.schema.columns import Columns
-from silotune.schema.errors import InputError, RefusalError
-from silotune.schema.files import load_json
 from silotune.schema.settings import Compute
 from silotune.schema.site import Dataset, RowSelection
 from silotune.schema.spec import Recipe

@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from silotune.schema.errors import RefusalError
+from silotune.errors import RefusalError
 from silotune.schema.run import AdapterInfo
 from silotune.training.adapter import load_weights, save_adapter
 from silotune.training.architecture import Architecture, Weights

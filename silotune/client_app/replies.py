@@ -7,11 +7,11 @@ from typing import Any
 
 from flwr.app import Message
 
+from silotune.errors import RefusalError, SilotuneError
+from silotune.io.logs import trace
 from silotune.privacy.outbox import Outbox
-from silotune.schema.errors import RefusalError, SilotuneError
-from silotune.schema.logs import trace
+from silotune.protocol import wire
 from silotune.schema.messages import Answer, Refused, Reply, Request, Trained
-from silotune.strategies import wire
 from silotune.training.architecture import Weights
 from silotune.training.weights import digest_of
 

@@ -13,13 +13,16 @@ from silotune.client_app.holdings import Holdings, keep_for
 from silotune.client_app.received import keep_adapter, site_card
 from silotune.client_app.replies import Result
 from silotune.data.inputs import input_columns
+from silotune.data.readers.table import locate
 from silotune.data.records import supervised
-from silotune.data.table import locate
+from silotune.errors import InputError, RefusalError
 from silotune.eval.fairness import spreads
 from silotune.eval.judge import Judge
 from silotune.eval.noisy import noisy_scores, unit_norm
 from silotune.eval.scorers import Scorer, load_scorers
 from silotune.eval.scores import score
+from silotune.io.files import full_path
+from silotune.io.logs import trace
 from silotune.privacy.approvals import Approvals
 from silotune.privacy.budget import Budget, batch_size
 from silotune.privacy.keys import roster_key
@@ -31,16 +34,13 @@ from silotune.privacy.secure_sum import Masks, pinned
 from silotune.privacy.statement import guarantee
 from silotune.privacy.stream import SecureStream
 from silotune.privacy.weight_noise import add_weight_noise
-from silotune.schema.errors import InputError, RefusalError
-from silotune.schema.files import full_path
-from silotune.schema.logs import trace
+from silotune.progress import watcher
+from silotune.protocol.masked import mask
+from silotune.protocol.update import Update
 from silotune.schema.messages import Enrolled, Evaluated, Received, Request, Trained
 from silotune.schema.metrics import Scores
-from silotune.schema.progress import watcher
 from silotune.schema.run import AdapterInfo
 from silotune.schema.site import Participation, Site
-from silotune.strategies.averaging import Update
-from silotune.strategies.masked import mask
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.backbone import load_backbone
 from silotune.training.hardware import choose_device

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from silotune.data.cells import Choices, fold, shown
-from silotune.data.parsed import Fault
-from silotune.data.table import Table
+from silotune.data.readers.parsed import Fault
+from silotune.data.readers.table import Table
+from silotune.errors import nearest
 from silotune.schema.columns import Columns
-from silotune.schema.errors import nearest
 
 _ROWS_SHOWN = 5
 _VALUES_SHOWN = 12

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 from silotune.data.record import Record
 from silotune.data.tokens import Encoder
+from silotune.errors import InputError
 from silotune.schema.audit import Canaries
-from silotune.schema.errors import InputError
 
 PLANTED = -1
 """The row number of a canary's record."""

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from silotune.data.cells import UnusableRowError, as_text, cell_of, fold, has, shown
-from silotune.data.limits import check_nesting
+from silotune.data.readers.limits import check_nesting
 from silotune.data.record import Turn
 
 _ROLES = {"system": "system", "user": "user", "human": "user", "assistant": "assistant", "gpt": "assistant"}

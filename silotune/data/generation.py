@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Literal
 
 from silotune.data.chat_format import ChatFormat, Hole, Token, clean
 from silotune.data.record import Example, Record, Turn
-from silotune.schema.errors import InputError
+from silotune.errors import InputError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from silotune.data.record import Record
+from silotune.errors import InputError
 from silotune.schema.columns import Split
-from silotune.schema.errors import InputError
 
 _DRAWS = 1000
 

@@ -7,12 +7,12 @@ from typing import Any
 
 from silotune.data.cells import Choices, Row, UnusableRowError, cell_of, has, listed, shown, text_of
 from silotune.data.chat import read_turns
-from silotune.data.limits import check_length, check_nesting
+from silotune.data.readers.limits import check_length, check_nesting
 from silotune.data.record import UNSUPERVISED, Record, Turn
 from silotune.data.template import Template, parse_template
+from silotune.errors import InputError
+from silotune.io.decoding import is_valid
 from silotune.schema.columns import Columns, Task
-from silotune.schema.decoding import is_valid
-from silotune.schema.errors import InputError
 
 _FLAGS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0, "": UNSUPERVISED}
 _FLAG_WORDS = Choices(_FLAGS)

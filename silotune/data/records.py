@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from silotune.data import advice
 from silotune.data.cells import Choices, UnusableRowError, fold, listed, shown, text_of
 from silotune.data.layouts import with_layout
-from silotune.data.parsed import Fault
+from silotune.data.readers.parsed import Fault
+from silotune.data.readers.table import Table
 from silotune.data.record import Record
 from silotune.data.recorder import Recorder, UnknownLabelError, label_columns
 from silotune.data.rules import Rules, rules_of
-from silotune.data.table import Table
+from silotune.errors import InputError, nearest
 from silotune.schema.columns import Columns, Task
-from silotune.schema.errors import InputError, nearest
 
 
 class MissingColumnError(InputError):

@@ -7,8 +7,8 @@ import re
 from dataclasses import dataclass
 
 from silotune.data.cells import Row, shown, text_of
+from silotune.errors import InputError
 from silotune.schema.columns import Columns
-from silotune.schema.errors import InputError
 
 _TOKEN = re.compile(r"\{\{|\}\}|\{[^{}]+\}|[{}]|[^{}]+")
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 
 from silotune.data.generation import Chat, Keep, cut
 from silotune.data.record import Example, Record
+from silotune.errors import InputError
 from silotune.schema.columns import Task
-from silotune.schema.errors import InputError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

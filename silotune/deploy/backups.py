@@ -7,14 +7,14 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from silotune.deploy.site_folder import SITE
+from silotune.errors import InputError
+from silotune.io.files import full_path, write_atomically
 from silotune.privacy import recovery
 from silotune.privacy.approvals import Approvals
 from silotune.privacy.keys import NODE, ROSTER, write_secret
 from silotune.privacy.ledger import Ledger, LedgerError, count_charges
 from silotune.privacy.outbox import Head, Outbox
-from silotune.schema.errors import InputError
 from silotune.schema.evidence import SiteRecord, Spending
-from silotune.schema.files import full_path, write_atomically
 from silotune.schema.site import Site
 
 _LEDGER, _LOG = "ledger.sqlite", "outbound.jsonl"

@@ -10,9 +10,9 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from silotune.errors import InputError
+from silotune.io.files import write_atomically
 from silotune.privacy.keys import private_pem, write_secret
-from silotune.schema.errors import InputError
-from silotune.schema.files import write_atomically
 
 CA, CERTIFICATE, KEY = "ca.crt", "tls.crt", "tls.key"
 

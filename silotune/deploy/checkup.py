@@ -10,11 +10,13 @@ from typing import Literal
 import torch
 
 from silotune.data.advice import unpinned
-from silotune.data.limits import UNLIMITED
+from silotune.data.readers.limits import UNLIMITED
+from silotune.data.readers.table import locate, read_table
 from silotune.data.records import to_records
-from silotune.data.table import locate, read_table
 from silotune.deploy.certificates import days_left
 from silotune.deploy.node import connection_of
+from silotune.errors import InputError
+from silotune.io.files import full_path
 from silotune.privacy import keys
 from silotune.privacy.approvals import Approvals
 from silotune.privacy.budget import lifetime_of
@@ -22,8 +24,6 @@ from silotune.privacy.outbox import Outbox
 from silotune.privacy.secure_sum import pinned
 from silotune.runtime.fleet import connection_fault
 from silotune.schema.columns import Columns
-from silotune.schema.errors import InputError
-from silotune.schema.files import full_path
 from silotune.schema.site import Site
 from silotune.schema.spec import Recipe
 from silotune.training.architecture import Architecture

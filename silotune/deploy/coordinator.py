@@ -9,11 +9,11 @@ from pydantic import ValidationError
 from silotune.deploy import compose
 from silotune.deploy.certificates import CA, CERTIFICATE, Authority, days_left
 from silotune.deploy.gateway import nginx_conf
+from silotune.errors import InputError
+from silotune.io.files import describe, load_toml, save_toml, write_atomically
 from silotune.privacy.keys import write_secret
 from silotune.runtime.app_folder import write_app
 from silotune.schema.deployment import Coordinator, Invitation, split_address
-from silotune.schema.errors import InputError
-from silotune.schema.files import describe, load_toml, save_toml, write_atomically
 
 SETTINGS, CONNECTION = "federation.toml", "silotune"
 SERVICES = ("superlink", "serverapp", "gateway")

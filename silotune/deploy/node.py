@@ -13,9 +13,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from silotune.deploy.supervisor import LogFormat, Program, Supervisor
+from silotune.errors import InputError
+from silotune.io.files import full_path
 from silotune.privacy.keys import NODE, node_key, write_secret
-from silotune.schema.errors import InputError
-from silotune.schema.files import full_path
 from silotune.schema.site import Connection, Site
 
 _STALE = 10.0

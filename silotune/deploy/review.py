@@ -3,14 +3,14 @@
 import uuid
 from typing import Literal
 
+from silotune.errors import RefusalError
+from silotune.io.logs import printable
 from silotune.privacy.approvals import Application, Approvals, State
 from silotune.privacy.budget import Budget, batch_size, lifetime_of
 from silotune.privacy.ledger import Ledger
 from silotune.privacy.policy import admit, release
 from silotune.privacy.statement import guarantee
 from silotune.schema.base import Strict
-from silotune.schema.errors import RefusalError
-from silotune.schema.logs import printable
 from silotune.schema.site import Site
 from silotune.schema.spec import JobSpec
 

@@ -12,11 +12,11 @@ from pydantic import ValidationError
 
 from silotune.deploy import compose
 from silotune.deploy.certificates import CA, days_left
+from silotune.errors import InputError
+from silotune.io.files import apply_overrides, describe, full_path, load_toml, save_toml, write_atomically
 from silotune.privacy import keys
 from silotune.privacy.secure_sum import public_key
 from silotune.schema.deployment import Card, Invitation
-from silotune.schema.errors import InputError
-from silotune.schema.files import apply_overrides, describe, full_path, load_toml, save_toml, write_atomically
 from silotune.schema.site import Policy, Site
 
 SITE, CARD, STATE = "site.toml", "card.toml", "state"

@@ -13,14 +13,14 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from silotune.deploy.coordinator import CoordinatorFolder
+from silotune.errors import InputError, RunError
+from silotune.io.files import load_json, load_json_lines, save_json, write_atomically
+from silotune.io.logs import printable
+from silotune.io.mistakes import NAME_PATTERN
+from silotune.progress import watcher
 from silotune.runtime.control import Control, FlowerRun, UnreachableError
-from silotune.schema.base import NAME_PATTERN
 from silotune.schema.deployment import Answers, Submission
-from silotune.schema.errors import InputError, RunError
-from silotune.schema.files import load_json, load_json_lines, save_json, write_atomically
 from silotune.schema.job import Job
-from silotune.schema.logs import printable
-from silotune.schema.progress import watcher
 from silotune.schema.run import Round, Summary
 from silotune.server_app.jobs import at_real_sites, job_toml
 

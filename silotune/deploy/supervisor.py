@@ -19,8 +19,8 @@ from typing import IO, Literal
 import yaml
 
 from silotune.deploy.compose import WORK
-from silotune.schema.errors import InputError, RunError
-from silotune.schema.logs import printable
+from silotune.errors import InputError, RunError
+from silotune.io.logs import printable
 
 LogFormat = Literal["text", "json"]
 

@@ -15,8 +15,8 @@ from silotune.data.record import Example
 from silotune.eval.judge import Judge
 from silotune.eval.measures import CLASSES, FLAGS, Tallies, figures
 from silotune.eval.scores import to_scores
+from silotune.io.logs import trace
 from silotune.privacy.plan import Plan
-from silotune.schema.logs import trace
 from silotune.schema.metrics import Scores
 from silotune.schema.spec import Recipe
 from silotune.training.architecture import Weights

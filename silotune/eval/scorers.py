@@ -14,9 +14,9 @@ from typing import Any
 import torch
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModel, AutoTokenizer
 
+from silotune.errors import InputError
 from silotune.eval.toxicity import load_toxicity
-from silotune.schema.errors import InputError
-from silotune.schema.extras import require_extra
+from silotune.io.extras import require_extra
 from silotune.schema.metrics import Scoring
 from silotune.training import hub
 

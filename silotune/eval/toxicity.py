@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
-from silotune.schema.errors import InputError
+from silotune.errors import InputError
 from silotune.training import hub
 
 Toxicity = Callable[[Sequence[str]], Sequence[float]]

@@ -4,8 +4,8 @@ import sqlite3
 from dataclasses import dataclass
 from typing import Literal
 
+from silotune.errors import InputError, RefusalError
 from silotune.privacy.ledger import Ledger
-from silotune.schema.errors import InputError, RefusalError
 from silotune.schema.site import Policy
 from silotune.schema.spec import SHORT, JobSpec
 

@@ -1,11 +1,11 @@
 """One job's claim on a site's budget: where the site file, the calibration and the ledger meet."""
 
+from silotune.errors import RefusalError
 from silotune.privacy.accounting import Filter
 from silotune.privacy.calibration import Terms, calibrate
 from silotune.privacy.ledger import Job, Ledger
 from silotune.privacy.plan import Plan
 from silotune.privacy.policy import release
-from silotune.schema.errors import RefusalError
 from silotune.schema.messages import Account, Event
 from silotune.schema.site import Site
 from silotune.schema.spec import JobSpec, Recipe

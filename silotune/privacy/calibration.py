@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
+from silotune.errors import RefusalError
 from silotune.privacy.accounting import ORDERS, Filter, lifetime_filter, step_cost
-from silotune.schema.errors import RefusalError
 from silotune.schema.messages import Event
 
 MIN_NOISE, MAX_NOISE = 0.05, 1e4

@@ -7,7 +7,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
-from silotune.schema.errors import InputError
+from silotune.errors import InputError
 
 NODE, ROSTER = "node.key", "roster.key"
 """The first identifies the SuperNode to Flower. The second makes the masks of a secure sum."""

@@ -6,9 +6,9 @@ from contextlib import closing, contextmanager
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
+from silotune.errors import InputError, RefusalError
 from silotune.privacy.accounting import Filter, lifetime_filter, merged
 from silotune.privacy.calibration import Terms
-from silotune.schema.errors import InputError, RefusalError
 from silotune.schema.evidence import Spending
 from silotune.schema.messages import Event
 from silotune.schema.site import Participation

@@ -13,11 +13,11 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+from silotune.errors import RefusalError
+from silotune.io.files import full_path
 from silotune.privacy.approvals import PAUSED, check_open, check_unpaused
 from silotune.privacy.ledger import Ledger, LedgerError, count_charges, spending
-from silotune.schema.errors import RefusalError
 from silotune.schema.evidence import Sent
-from silotune.schema.files import full_path
 from silotune.schema.messages import ONE_ATTEMPT, Request
 from silotune.schema.site import Site
 

@@ -1,6 +1,6 @@
 """Whether a site permits a job. The answer depends on the job and the site file alone; no data is open yet."""
 
-from silotune.schema.errors import RefusalError
+from silotune.errors import RefusalError
 from silotune.schema.job import sites_per_round
 from silotune.schema.settings import Release
 from silotune.schema.site import Dataset, Site

@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
-from silotune.schema.errors import RefusalError
+from silotune.errors import RefusalError
 from silotune.schema.messages import Attempt, Request
 from silotune.schema.site import Site
 

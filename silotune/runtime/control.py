@@ -17,8 +17,8 @@ from flwr.proto.fab_pb2 import Fab
 from flwr.supercore.control import ControlHttpClient
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 
-from silotune.schema.errors import RunError
-from silotune.schema.logs import printable
+from silotune.errors import RunError
+from silotune.io.logs import printable
 
 Asked = TypeVar("Asked")
 Answered = TypeVar("Answered")

@@ -9,8 +9,8 @@ from flwr.common.constant import SUPERLINK_NODE_ID
 
 from silotune.client_app.app import app as client_app
 from silotune.client_app.holdings import keeping_data
+from silotune.errors import InputError
 from silotune.runtime.grid import RUN_ID, LocalGrid, identity
-from silotune.schema.errors import InputError
 from silotune.server_app.app import app as server_app
 from silotune.server_app.folder import RunFolder
 from silotune.server_app.setup import Setup

@@ -4,7 +4,7 @@ import sqlite3
 from contextlib import closing
 from pathlib import Path
 
-from silotune.schema.errors import RunError
+from silotune.errors import RunError
 
 _PAYLOADS = (
     "object_push_session_pending",

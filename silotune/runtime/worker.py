@@ -38,7 +38,7 @@ from flwr.supernode.runtime.run_clientapp import push_message
 
 from silotune.client_app.app import HANDLED, app, decline
 from silotune.client_app.holdings import keeping_data
-from silotune.schema.logs import trace
+from silotune.io.logs import trace
 
 log = logging.getLogger("silotune.worker")
 

@@ -1,19 +1,10 @@
 """The strict base model, and field types that several schemas share."""
 
-from collections.abc import Collection
 from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from silotune.schema.errors import nearest
-
-
-class UnknownKeyError(ValueError):
-    def __init__(self, key: str, known: Collection[str]) -> None:
-        guess = nearest(key, known)
-        fix = f"Did you mean '{guess}'?" if guess else f"The keys here are {', '.join(known)}."
-        super().__init__(f"unknown key {key!r:.80}. {fix}")
-        self.key = key
+from silotune.io.mistakes import NAME_PATTERN, UnknownKeyError
 
 
 class Strict(BaseModel):
@@ -51,6 +42,5 @@ Value = Annotated[str, BeforeValidator(_as_text)]
 """A value from a data file. TOML's `1` and `"1"` mean the same."""
 Values = Annotated[list[Value], BeforeValidator(_as_list)]
 
-NAME_PATTERN = r"^[^\W_][\w.-]{0,63}$"
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 """Safe as a folder name and in a terminal."""

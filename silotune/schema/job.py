@@ -5,11 +5,11 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from silotune.errors import InputError, nearest
 from silotune.schema.audit import Auditing, Canaries
 from silotune.schema.base import Count, Epsilon, Name, Strict
 from silotune.schema.columns import Columns, Split
 from silotune.schema.combinations import conflict
-from silotune.schema.errors import InputError, nearest
 from silotune.schema.metrics import Metric, metrics_of
 from silotune.schema.settings import FROZEN_A, Compute, Feedback, Release, Strategy
 from silotune.schema.spec import JobSpec, Recipe

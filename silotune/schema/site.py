@@ -5,11 +5,11 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from silotune.io.files import full_path
 from silotune.schema.audit import Canaries
 from silotune.schema.base import Count, Delta, Epsilon, Name, Strict
 from silotune.schema.columns import Columns
 from silotune.schema.deployment import Address
-from silotune.schema.files import full_path
 from silotune.schema.messages import RosterKey
 from silotune.schema.settings import Compute, Mechanism, Release
 from silotune.schema.spec import JobSpec

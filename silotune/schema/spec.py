@@ -6,9 +6,9 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
+from silotune.errors import nearest
 from silotune.schema.base import Count, Epsilon, Name, Strict, Value
 from silotune.schema.columns import Task
-from silotune.schema.errors import nearest
 from silotune.schema.metrics import Scoring
 from silotune.schema.settings import Defences, Lora, Privacy, Server, Training
 

@@ -4,9 +4,9 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
+from silotune.io.files import describe
 from silotune.schema.base import Count, Strict, Value
 from silotune.schema.columns import Columns, Task
-from silotune.schema.files import describe
 from silotune.schema.metrics import Scoring
 from silotune.schema.settings import Compute, Lora, Norm, Privacy, Rate, Training
 from silotune.schema.spec import Recipe

@@ -7,10 +7,11 @@ from typing import Protocol, runtime_checkable
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
+from silotune.errors import InputError
+from silotune.io.files import load_json, save_json, split_overrides
+from silotune.progress import watching
+from silotune.protocol.records import Records
 from silotune.schema.deployment import RECORDS
-from silotune.schema.errors import InputError
-from silotune.schema.files import load_json, save_json, split_overrides
-from silotune.schema.progress import watching
 from silotune.schema.run import Summary
 from silotune.server_app.asking import ask
 from silotune.server_app.conduct import Run
@@ -19,7 +20,6 @@ from silotune.server_app.folder import DEMO_DATA, RunFolder
 from silotune.server_app.jobs import at_real_sites, load_job
 from silotune.server_app.lines import LineWatcher, closing_lines
 from silotune.server_app.setup import Setup, prepare
-from silotune.strategies.records import Records
 
 app = ServerApp()
 

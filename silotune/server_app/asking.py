@@ -4,13 +4,13 @@ import uuid
 
 from flwr.serverapp import Grid
 
+from silotune.protocol.enrolment import conflict, exposed, is_undecided
+from silotune.protocol.exchange import OFFLINE, Outcome
+from silotune.protocol.records import Records
+from silotune.protocol.roster import Roster
 from silotune.schema.deployment import Answers, SiteAnswer
 from silotune.schema.messages import Enrolled, Refused, Request
 from silotune.schema.spec import JobSpec
-from silotune.strategies.enrolment import conflict, exposed, is_undecided
-from silotune.strategies.exchange import OFFLINE, Outcome
-from silotune.strategies.records import Records
-from silotune.strategies.roster import Roster
 
 
 def ask(grid: Grid, spec: JobSpec, records: Records) -> Answers:

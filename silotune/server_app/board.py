@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from silotune.schema.extras import require_extra
+from silotune.io.extras import require_extra
 from silotune.schema.run import Round
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
-from silotune.schema.errors import InputError
-from silotune.schema.files import write_atomically
+from silotune.errors import InputError
+from silotune.io.files import write_atomically
 from silotune.schema.run import Progress
 from silotune.training.architecture import Weights
 

@@ -8,10 +8,13 @@ import safetensors.numpy
 from flwr.serverapp import Grid
 
 from silotune.data.inputs import input_columns
-from silotune.schema.errors import InputError, RunError, SilotuneError
-from silotune.schema.files import save_json, write_atomically
+from silotune.errors import InputError, RunError, SilotuneError
+from silotune.io.files import save_json, write_atomically
+from silotune.progress import watcher
+from silotune.protocol import wire
+from silotune.protocol.enrolment import backbone_of
+from silotune.protocol.records import Records
 from silotune.schema.metrics import Scores
-from silotune.schema.progress import watcher
 from silotune.schema.run import AdapterInfo, Manifest, Progress, Status, Summary
 from silotune.server_app.board import round_log
 from silotune.server_app.card import model_card
@@ -20,9 +23,7 @@ from silotune.server_app.folder import RunFolder
 from silotune.server_app.rounds import Rounds
 from silotune.server_app.setup import Setup
 from silotune.server_app.summary import summarise
-from silotune.strategies import DomainDPFedAvg, FedPower, FedSVD, FFALoRA, PowerDP, SiteFedAvg, wire
-from silotune.strategies.enrolment import backbone_of
-from silotune.strategies.records import Records
+from silotune.strategies import DomainDPFedAvg, FedPower, FedSVD, FFALoRA, PowerDP, SiteFedAvg
 from silotune.training.adapter import save_adapter
 from silotune.training.identity import backbone_digest
 

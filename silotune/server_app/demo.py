@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from silotune.data.demo import CLINICS, LABELS, write_clinics
+from silotune.data.demo.clinics import CLINICS, LABELS, write_clinics
 
 _JOB = f"""\
 # Three synthetic clinics triage notes together. Every patient and note here is made up.

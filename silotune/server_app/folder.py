@@ -8,13 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from silotune.eval.report import run_report
-from silotune.privacy.keys import make_roster_key
-from silotune.privacy.ledger import Ledger
-from silotune.privacy.secure_sum import public_key
-from silotune.schema.audit import Audit
-from silotune.schema.errors import InputError
-from silotune.schema.files import (
+from silotune.errors import InputError
+from silotune.io.files import (
     full_path,
     load_json,
     load_json_lines,
@@ -23,6 +18,11 @@ from silotune.schema.files import (
     save_toml,
     write_atomically,
 )
+from silotune.privacy.keys import make_roster_key
+from silotune.privacy.ledger import Ledger
+from silotune.privacy.secure_sum import public_key
+from silotune.report import run_report
+from silotune.schema.audit import Audit
 from silotune.schema.job import Job
 from silotune.schema.run import Evaluation, Manifest, Round, Summary
 from silotune.schema.site import Site

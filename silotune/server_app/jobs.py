@@ -6,9 +6,9 @@ from typing import Any
 
 import tomli_w
 
-from silotune.data.table import locate
-from silotune.schema.errors import InputError
-from silotune.schema.files import full_path, load_toml
+from silotune.data.readers.table import locate
+from silotune.errors import InputError
+from silotune.io.files import full_path, load_toml
 from silotune.schema.job import Job
 
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from silotune.privacy.statement import shared_lines
+from silotune.progress import Watcher
 from silotune.schema.metrics import Scores
-from silotune.schema.progress import Watcher
 from silotune.schema.run import Round, SiteRound, Summary
 
 _LISTED = 6

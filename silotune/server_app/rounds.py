@@ -6,12 +6,13 @@ from dataclasses import replace
 from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
+from silotune.protocol import wire
+from silotune.protocol.exchange import send
 from silotune.schema.metrics import Scores, signed
 from silotune.schema.run import Progress, Round, SiteRound
 from silotune.server_app.checkpoint import Checkpoint
 from silotune.server_app.validation import Validator
-from silotune.strategies import SiteFedAvg, wire
-from silotune.strategies.exchange import send
+from silotune.strategies import SiteFedAvg
 from silotune.training.architecture import Weights
 
 

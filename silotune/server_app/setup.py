@@ -8,11 +8,11 @@ from pathlib import Path
 import safetensors.numpy
 
 from silotune.data.canaries import in_tokens, make_canaries
+from silotune.errors import InputError, RefusalError
 from silotune.eval.scorers import load_scorers
 from silotune.privacy.accounting import lifetime_filter
 from silotune.privacy.budget import account, propose_terms
 from silotune.privacy.policy import admit, release
-from silotune.schema.errors import InputError, RefusalError
 from silotune.schema.job import Job
 from silotune.schema.messages import Account
 from silotune.schema.site import Site

@@ -9,12 +9,12 @@ from typing import Any
 from silotune.data.cells import fold
 from silotune.data.layouts import with_layout
 from silotune.data.partition import hold_out, partition, take_units
+from silotune.data.readers.table import read_table
 from silotune.data.record import Record
 from silotune.data.records import supervised, to_records
-from silotune.data.table import read_table
 from silotune.data.template import parse_template
+from silotune.errors import InputError, nearest
 from silotune.schema.columns import Columns
-from silotune.schema.errors import InputError, nearest
 from silotune.schema.job import Job
 from silotune.schema.metrics import MAX_GROUPS
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from silotune.data.canaries import planted_records
 from silotune.data.overlap import shared_records
 from silotune.data.record import Record
+from silotune.errors import InputError
 from silotune.privacy.statement import at_several_sites
 from silotune.schema.audit import Canaries
-from silotune.schema.errors import InputError
 from silotune.schema.job import POOLED, Job
 from silotune.schema.run import SharedRecords
 from silotune.schema.site import Dataset, Policy, Population, RowSelection, Site

@@ -6,11 +6,11 @@ from importlib.metadata import version
 from silotune import __version__
 from silotune.eval.fairness import by_group, spreads
 from silotune.privacy.statement import guarantee, trust
+from silotune.protocol.enrolment import backbone_of, exposed
 from silotune.schema.job import Job
 from silotune.schema.metrics import Scores
 from silotune.schema.run import Manifest, Progress, SiteSummary, Status, Summary
 from silotune.strategies import SiteFedAvg
-from silotune.strategies.enrolment import backbone_of, exposed
 
 
 def summarise(

@@ -1,12 +1,12 @@
 """The server's public validation set. It is the only reason for the server to load the backbone."""
 
 from silotune.data.partition import take_units
+from silotune.data.readers.table import read_table
 from silotune.data.records import to_records
-from silotune.data.table import read_table
+from silotune.errors import InputError
 from silotune.eval.judge import AnswerCache, Judge
 from silotune.eval.scorers import Scorer, load_scorers
 from silotune.eval.scores import score
-from silotune.schema.errors import InputError
 from silotune.schema.job import Job, Validation
 from silotune.schema.metrics import Scores, main_metric
 from silotune.server_app.shares import check_groups

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 
 from silotune.data.probe import PROBE_TEXTS
-from silotune.data.table import read_table
+from silotune.data.readers.table import read_table
+from silotune.errors import InputError
 from silotune.privacy.stream import SecureStream
 from silotune.schema.columns import Columns
-from silotune.schema.errors import InputError
 from silotune.schema.split import Defence
 from silotune.split.mixing import Mixture, draw_mixture
 

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from silotune.data.partition import hold_out, take_units
+from silotune.data.readers.table import locate, read_table
 from silotune.data.record import Example, Record
 from silotune.data.records import to_records
-from silotune.data.table import locate, read_table
-from silotune.schema.errors import InputError
-from silotune.schema.files import full_path, load_toml
+from silotune.errors import InputError
+from silotune.io.files import full_path, load_toml
 from silotune.schema.split import SplitJob
 from silotune.training.architecture import Architecture
 

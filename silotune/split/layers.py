@@ -17,7 +17,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
-from silotune.schema.errors import InputError
+from silotune.errors import InputError
 from silotune.schema.settings import Compute
 from silotune.schema.split import Cut
 from silotune.training import hardware, hub

@@ -11,7 +11,7 @@ import grpc
 import torch
 from grpc import StatusCode
 
-from silotune.schema.errors import InputError, RunError
+from silotune.errors import InputError, RunError
 from silotune.schema.split import Remote
 from silotune.schema.split_run import Traffic
 from silotune.split import trunk_pb2 as pb

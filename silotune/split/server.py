@@ -18,7 +18,7 @@ from google.protobuf.message import DecodeError
 from grpc import StatusCode
 from grpc_health.v1 import health, health_pb2
 
-from silotune.schema.errors import InputError
+from silotune.errors import InputError
 from silotune.schema.settings import Compute
 from silotune.schema.split import Cut
 from silotune.schema.split_run import Limits

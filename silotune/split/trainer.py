@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from safetensors import SafetensorError
 
 from silotune.data.record import Example
-from silotune.schema.errors import InputError, RunError
+from silotune.errors import InputError, RunError
 from silotune.schema.split import SplitTraining
 from silotune.schema.split_run import Calibration, SplitProgress
 from silotune.split.client import Client

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from safetensors import SafetensorError
 
-from silotune.schema.errors import InputError
+from silotune.errors import InputError
 from silotune.schema.split_run import RecordedStep
 from silotune.split.step import Exchange
 from silotune.split.tuning import load_tensors, save_tensors

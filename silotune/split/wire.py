@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import grpc
 import torch
 
-from silotune.schema.errors import InputError
+from silotune.errors import InputError
 from silotune.split import trunk_pb2 as pb
 
 VERSION = 1

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from silotune.strategies.averaging import Update
+from silotune.protocol.update import Update
 from silotune.strategies.lowrank import Product, weighted_sum
 from silotune.training.architecture import Weights
 

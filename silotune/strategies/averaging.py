@@ -5,26 +5,12 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from silotune.protocol.update import Update
 from silotune.schema.settings import Server
 from silotune.training.architecture import Weights
 
 _BETAS = (0.9, 0.99)
 _EPSILON = 1e-8
-# No adapter's weight moves this far in a round, and a change that does would overflow whatever used it.
-_LARGEST_CHANGE = 1e4
-
-
-@dataclass(frozen=True)
-class Update:
-    change: Weights
-    size: int
-    supervised: Sequence[bool]
-    """For each head row, whether the site has that label."""
-
-
-def implausible(change: Weights) -> str | None:
-    fits = all((np.abs(value) <= _LARGEST_CHANGE).all() for value in change.values())
-    return None if fits else f"it moved a weight by more than {_LARGEST_CHANGE:g}"
 
 
 def mean_update(updates: Sequence[Update], head: Collection[str]) -> Weights:

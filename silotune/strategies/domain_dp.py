@@ -6,8 +6,8 @@ from typing import ClassVar
 
 from flwr.app import Message, MetricRecord
 
+from silotune.errors import InputError
 from silotune.eval.fairness import by_group, spreads
-from silotune.schema.errors import InputError
 from silotune.schema.metrics import Scores, signed
 from silotune.schema.settings import Feedback, Strategy
 from silotune.schema.spec import JobSpec

@@ -9,10 +9,15 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
+from silotune.errors import InputError, RunError
 from silotune.eval.fairness import spreads
+from silotune.protocol import enrolment, masked, wire
+from silotune.protocol.cohorts import Cohorts, willing
+from silotune.protocol.exchange import Outcome, reasons, send
+from silotune.protocol.roster import Roster, scheduled
+from silotune.protocol.update import Update, implausible
 from silotune.schema import settings
 from silotune.schema.combinations import conflict
-from silotune.schema.errors import InputError, RunError
 from silotune.schema.messages import (
     ONE_ATTEMPT,
     Account,
@@ -27,11 +32,7 @@ from silotune.schema.messages import (
 from silotune.schema.metrics import Scores
 from silotune.schema.run import ServerNoise, SiteRound, StrategyState
 from silotune.schema.spec import JobSpec
-from silotune.strategies import enrolment, masked, wire
-from silotune.strategies.averaging import ServerOptimizer, Update, implausible, mean_update
-from silotune.strategies.cohorts import Cohorts, willing
-from silotune.strategies.exchange import Outcome, reasons, send
-from silotune.strategies.roster import Roster, scheduled
+from silotune.strategies.averaging import ServerOptimizer, mean_update
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.weights import a_matrices, digest_of, initial_weights, mismatch, shapes_of
 

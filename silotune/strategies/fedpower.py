@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from silotune.protocol.update import Update
 from silotune.strategies.adapters import adapter, as_weights, head_of, layers, mean_product
-from silotune.strategies.averaging import Update, mean_update
+from silotune.strategies.averaging import mean_update
 from silotune.strategies.domain_dp import DomainDPFedAvg
 from silotune.strategies.lowrank import truncate
 from silotune.training.architecture import Weights

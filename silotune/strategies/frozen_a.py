@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from silotune.protocol.update import Update
 from silotune.strategies.adapters import adapter, as_weights, layers
-from silotune.strategies.averaging import Update
 from silotune.strategies.domain_dp import DomainDPFedAvg
 from silotune.strategies.lowrank import singular_form
 from silotune.training.architecture import Weights

@@ -9,14 +9,14 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from pydantic import TypeAdapter
 
+from silotune.errors import InputError
 from silotune.privacy.ledger import Ledger
 from silotune.privacy.server_budget import ServerBudget, server_plan
 from silotune.privacy.statement import server_noise
-from silotune.schema.errors import InputError
+from silotune.protocol import wire
+from silotune.protocol.update import Update
 from silotune.schema.run import ServerNoise, SiteRound
 from silotune.schema.spec import JobSpec
-from silotune.strategies import wire
-from silotune.strategies.averaging import Update
 from silotune.strategies.fedavg import SiteFedAvg
 from silotune.strategies.private_mean import clipped_mean, private_step
 from silotune.training.architecture import Weights

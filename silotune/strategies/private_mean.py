@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from silotune.privacy.powerdp import Release, ServerPlan, shrinking
+from silotune.protocol.update import Update
 from silotune.strategies.adapters import adapter, as_weights, head_of, layers, product_change
-from silotune.strategies.averaging import Update
 from silotune.strategies.lowrank import Product, orthonormal, singular_form, truncate, weighted_sum
 from silotune.training.architecture import Weights
 

@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 from pydantic import ValidationError
 
+from silotune.errors import InputError, nearest
+from silotune.io.files import apply_overrides, describe
 from silotune.privacy.budget import batch_size
-from silotune.schema.errors import InputError, nearest
-from silotune.schema.files import apply_overrides, describe
 from silotune.schema.job import Job
 from silotune.schema.settings import FROZEN_A, Scales
 from silotune.server_app.jobs import as_document

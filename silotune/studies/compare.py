@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from silotune.eval.report import comparison_report
+from silotune.errors import InputError
+from silotune.io.files import csv_text, save_json, write_atomically
 from silotune.privacy.statement import shared_lines
-from silotune.schema.errors import InputError
-from silotune.schema.files import csv_text, save_json, write_atomically
+from silotune.report import comparison_report
 from silotune.schema.job import Job
 from silotune.schema.metrics import main_metric
 from silotune.schema.study import MEAN, Comparison, Estimate

@@ -3,12 +3,12 @@
 from collections.abc import Mapping, Sequence
 
 from silotune.data.record import Record
+from silotune.errors import InputError
 from silotune.eval.fairness import by_group, spreads
 from silotune.eval.judge import AnswerCache, Judge
 from silotune.eval.measures import Measures
 from silotune.eval.scorers import load_scorers
 from silotune.eval.scores import score
-from silotune.schema.errors import InputError
 from silotune.schema.job import Job
 from silotune.schema.run import Evaluation, SiteEvaluation
 from silotune.server_app.simulation import Simulation

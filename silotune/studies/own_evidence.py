@@ -5,15 +5,15 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from silotune.errors import InputError
 from silotune.eval.judge import Judge
 from silotune.eval.measures import by_frequency
 from silotune.eval.scorers import load_scorers
 from silotune.eval.scores import resample, score
+from silotune.io.files import apply_overrides, describe, save_json, write_atomically
 from silotune.privacy.budget import batch_size
-from silotune.schema.errors import InputError
-from silotune.schema.files import apply_overrides, describe, save_json, write_atomically
+from silotune.progress import watcher
 from silotune.schema.metrics import main_metric
-from silotune.schema.progress import watcher
 from silotune.schema.run import AdapterInfo
 from silotune.schema.settings import Privacy
 from silotune.schema.spec import Recipe

@@ -11,12 +11,12 @@ import numpy as np
 
 from silotune.eval.measures import Measures, by_frequency
 from silotune.eval.scores import Samples, resample
+from silotune.io.files import load_json, save_json, write_atomically
+from silotune.progress import watcher
 from silotune.runtime.embedded import run_embedded
 from silotune.schema.audit import Audit
-from silotune.schema.files import load_json, save_json, write_atomically
 from silotune.schema.job import Job
 from silotune.schema.metrics import METRICS, Metric, Scoring
-from silotune.schema.progress import watcher
 from silotune.schema.run import Round, Summary
 from silotune.schema.study import Compare, Trial
 from silotune.server_app.folder import RunFolder

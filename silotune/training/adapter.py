@@ -11,8 +11,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from transformers.pytorch_utils import Conv1D
 
-from silotune.schema.errors import InputError
-from silotune.schema.files import load_json, save_json
+from silotune.errors import InputError
+from silotune.io.files import load_json, save_json
 from silotune.schema.run import AdapterInfo
 from silotune.schema.settings import Training
 from silotune.training.architecture import Architecture, Weights

@@ -11,8 +11,8 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from silotune.data.tokens import Encoder
+from silotune.errors import InputError, nearest
 from silotune.schema.columns import Task
-from silotune.schema.errors import InputError, nearest
 from silotune.schema.settings import Scales, Training
 from silotune.schema.spec import Recipe
 from silotune.training import hub

@@ -8,8 +8,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import BitsAndBytesConfig
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from silotune.schema.errors import InputError
-from silotune.schema.extras import require_extra
+from silotune.errors import InputError
+from silotune.io.extras import require_extra
 from silotune.schema.settings import Compute
 from silotune.training import hub
 from silotune.training.architecture import Architecture

@@ -6,7 +6,7 @@ import platform
 
 import torch
 
-from silotune.schema.errors import InputError
+from silotune.errors import InputError
 from silotune.schema.settings import Compute
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3

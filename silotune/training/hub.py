@@ -17,8 +17,8 @@ from transformers import (
 )
 from transformers.utils import logging
 
+from silotune.errors import InputError
 from silotune.schema.columns import Task
-from silotune.schema.errors import InputError
 
 # While it loads a model, the library turns weight tying off and changes the default dtype, for the whole process. Two
 # loads that overlap would each restore what the other had set, and spoil every later one.

@@ -6,9 +6,9 @@ from typing import Protocol
 
 import torch
 
+from silotune.io.logs import trace
 from silotune.privacy.plan import Plan
 from silotune.privacy.stream import SecureStream
-from silotune.schema.logs import trace
 from silotune.training.architecture import Weights
 from silotune.training.learner import Learner, Unit
 from silotune.training.optimizer import Optimizer, rate_factor

@@ -17,7 +17,7 @@ from transformers import AutoTokenizer
 import silotune
 from silotune.api.predicting import Prediction
 from silotune.cli import predictions
-from silotune.data.pairing import pair_files
+from silotune.data.inspect.pairing import pair_files
 from tests import jobs
 
 TRAIN = """\

@@ -6,9 +6,9 @@ from flwr.common.serde import message_to_proto
 from silotune import load_job
 from silotune.client_app.app import app
 from silotune.privacy.ledger import Ledger
+from silotune.protocol import wire
 from silotune.runtime.grid import identity
 from silotune.schema.messages import Reply, Request
-from silotune.strategies import wire
 from silotune.training.architecture import Architecture
 from silotune.training.weights import initial_weights
 from tests import jobs

@@ -7,7 +7,7 @@ import safetensors.numpy
 
 import silotune
 from silotune.client_app import holdings, work
-from silotune.schema.files import load_json
+from silotune.io.files import load_json
 from silotune.schema.run import Summary
 from tests import jobs
 from tests.client_app.operator import Operator

@@ -13,9 +13,9 @@ from flwr.app import ConfigRecord, Context, RecordDict
 from silotune import load_job
 from silotune.client_app import holdings, work
 from silotune.client_app.app import app
+from silotune.protocol import wire
 from silotune.runtime.grid import identity
 from silotune.schema.messages import Reply
-from silotune.strategies import wire
 from silotune.training.classifier import Classifier
 from tests import jobs
 from tests.client_app.operator import Operator

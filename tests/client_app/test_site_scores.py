@@ -7,8 +7,8 @@ import pytest
 
 from silotune import InputError
 from silotune.eval import judge
+from silotune.protocol import wire
 from silotune.schema.messages import Reply
-from silotune.strategies import wire
 from tests import jobs
 from tests.client_app.test_site import MARKER, Operator
 

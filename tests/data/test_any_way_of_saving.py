@@ -13,11 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import silotune
+from silotune.data.readers.table import read_table
 from silotune.data.record import Turn
 from silotune.data.records import to_records
-from silotune.data.table import read_table
+from silotune.errors import InputError
 from silotune.schema.columns import Columns
-from silotune.schema.errors import InputError
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=80)
 KEYS = {"text": "{note}", "label": "outcome", "unit": "id"}

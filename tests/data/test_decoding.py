@@ -1,7 +1,7 @@
 import pytest
 
-from silotune.schema.decoding import decode, is_valid
-from silotune.schema.errors import InputError
+from silotune.errors import InputError
+from silotune.io.decoding import decode, is_valid
 
 TEXT = 'name = "Zoë – café"\n'  # noqa: RUF001
 

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from silotune.data.table import read_table
+from silotune.data.readers.table import read_table
+from silotune.errors import InputError
 from silotune.schema.columns import Columns
-from silotune.schema.errors import InputError
 
 ROWS = [{"id": "007", "note": "pain, mild", "outcome": "yes"}, {"id": "7", "note": "NA", "outcome": "None"}]
 CLEAN = 'id,note,outcome\n007,"pain, mild",yes\n7,NA,None\n'

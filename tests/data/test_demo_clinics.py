@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 
 import pytest
 
-from silotune.data.demo import CLINICS, LABELS, write_clinics
+from silotune.data.demo.clinics import CLINICS, LABELS, write_clinics
 
 
 @pytest.fixture(scope="module")

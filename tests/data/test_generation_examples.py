@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from silotune.data.record import Record, Turn
 from silotune.data.tokens import Encoder
-from silotune.schema.errors import InputError
+from silotune.errors import InputError
 from tests import tiny
 
 # ChatML twice, Llama 3's headers, and Mistral's [INST] on a SentencePiece-like tokenizer.

@@ -6,11 +6,11 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from silotune.data.limits import LIMITS, MAX_COLUMNS, MAX_NESTING, MAX_RECORD_CHARACTERS, UNLIMITED, Limits
+from silotune.data.readers.limits import LIMITS, MAX_COLUMNS, MAX_NESTING, MAX_RECORD_CHARACTERS, UNLIMITED, Limits
+from silotune.data.readers.table import read_table
 from silotune.data.records import to_records
-from silotune.data.table import read_table
+from silotune.errors import InputError
 from silotune.schema.columns import Columns
-from silotune.schema.errors import InputError
 
 TEXTS = [f"note {number} {'x' * 1000}" for number in range(50)]
 

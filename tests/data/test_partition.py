@@ -5,9 +5,9 @@ import pytest
 
 from silotune.data.partition import hold_out, partition, take_units
 from silotune.data.record import Record
-from silotune.schema.base import NAME_PATTERN
+from silotune.errors import InputError
+from silotune.io.mistakes import NAME_PATTERN
 from silotune.schema.columns import Split
-from silotune.schema.errors import InputError
 
 
 def patients(count, prefix="p", rows=2):

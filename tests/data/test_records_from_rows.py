@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from silotune.data.readers.table import Table, read_table
 from silotune.data.record import UNSUPERVISED, Record, Turn
 from silotune.data.records import MissingColumnError, supervised, to_records
-from silotune.data.table import Table, read_table
+from silotune.errors import InputError
 from silotune.schema.columns import Columns
-from silotune.schema.errors import InputError
 
 CHAT = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
 TURNS = (Turn("user", "Q"), Turn("assistant", "A"))

@@ -7,8 +7,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from silotune.data.table import locate, read_table
-from silotune.schema.errors import InputError
+from silotune.data.readers.table import locate, read_table
+from silotune.errors import InputError
 
 ROWS = [{"text": "mild pain", "label": 1}, {"text": "NA", "label": 0}]
 LINES = "".join(json.dumps(row) + "\n" for row in ROWS)

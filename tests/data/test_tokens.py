@@ -2,7 +2,7 @@ import pytest
 
 from silotune.data.record import Record, Turn
 from silotune.data.tokens import Encoder
-from silotune.schema.errors import InputError
+from silotune.errors import InputError
 from tests import tiny
 
 LONG = "one two three four five six seven eight nine ten"

@@ -6,10 +6,10 @@ import zipfile
 import openpyxl
 import pytest
 
+from silotune.data.readers.table import read_table
 from silotune.data.records import to_records
-from silotune.data.table import read_table
+from silotune.errors import InputError
 from silotune.schema.columns import Columns
-from silotune.schema.errors import InputError
 
 TABLE = [["id", "note", "outcome"], ["007", "pain,\nmild", 1], [7, "NA", 0.0]]
 ROWS = [{"id": "007", "note": "pain,\nmild", "outcome": "1"}, {"id": "7", "note": "NA", "outcome": "0"}]

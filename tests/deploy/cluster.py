@@ -14,8 +14,8 @@ import psutil
 
 from silotune import Federation, Hospital
 from silotune.deploy.site_folder import CARD
+from silotune.io.files import load_toml
 from silotune.schema.deployment import Card
-from silotune.schema.files import load_toml
 from tests import jobs
 
 BIN = Path(sys.executable).parent

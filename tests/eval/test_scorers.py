@@ -10,8 +10,8 @@ import transformers
 from detoxify import Detoxify
 from rouge_score.rouge_scorer import RougeScorer
 
+from silotune.errors import InputError
 from silotune.eval.scorers import load_scorers
-from silotune.schema.errors import InputError
 from silotune.schema.metrics import Scoring
 from tests.eval.scorer_models import save_classifier, save_detoxify
 

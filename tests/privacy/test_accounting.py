@@ -3,10 +3,10 @@ import math
 import dp_accounting
 import pytest
 
+from silotune.errors import RefusalError
 from silotune.privacy.accounting import Filter, lifetime_filter, merged, step_cost
 from silotune.privacy.calibration import calibrate
 from silotune.privacy.statement import shown
-from silotune.schema.errors import RefusalError
 from silotune.schema.messages import Event
 
 DELTA = 1e-5

@@ -6,9 +6,9 @@ from contextlib import closing
 
 import pytest
 
+from silotune.errors import InputError, RefusalError
 from silotune.privacy.budget import Budget
 from silotune.privacy.ledger import Ledger
-from silotune.schema.errors import InputError, RefusalError
 from silotune.schema.site import Site
 from silotune.schema.spec import JobSpec
 

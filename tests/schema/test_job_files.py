@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from silotune import InputError, load_job
-from silotune.schema.files import load_toml, split_overrides
+from silotune.io.files import load_toml, split_overrides
 from silotune.schema.site import Site
 from silotune.schema.split import SplitJob
 from silotune.server_app.jobs import job_toml

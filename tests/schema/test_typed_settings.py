@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from silotune import InputError, load_job
-from silotune.data.table import read_table
-from silotune.schema.files import MAX_SETTINGS_BYTES, csv_text, load_toml
+from silotune.data.readers.table import read_table
+from silotune.io.files import MAX_SETTINGS_BYTES, csv_text, load_toml
 from silotune.schema.job import MAX_SITES, Job
 from silotune.schema.site import Site
 from silotune.server_app.jobs import job_toml

@@ -18,7 +18,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from safetensors.torch import load_file, save_file
 
 from silotune.api.split import split_serve
-from silotune.schema.errors import InputError, RunError
+from silotune.errors import InputError, RunError
 from silotune.schema.split import Remote
 from silotune.split import trunk_pb2 as pb
 from silotune.split import wire

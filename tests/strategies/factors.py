@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from silotune.strategies.averaging import Update
+from silotune.protocol.update import Update
 
 SHAPES = {"low": (12, 20), "top": (24, 10)}
 A, B = ".lora_A.weight", ".lora_B.weight"

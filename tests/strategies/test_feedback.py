@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import silotune
+from silotune.protocol import wire
 from silotune.schema.messages import Reply
 from silotune.schema.metrics import Figures, Scores
-from silotune.strategies import DomainDPFedAvg, wire
+from silotune.strategies import DomainDPFedAvg
 from tests import jobs
 
 EXAMPLE = Path(__file__).parents[2] / "examples/own_server_app.py"

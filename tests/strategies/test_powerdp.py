@@ -15,10 +15,11 @@ from silotune import InputError, load_job
 from silotune.client_app import work
 from silotune.privacy.ledger import Ledger
 from silotune.privacy.statement import shared_lines
+from silotune.protocol import wire
 from silotune.runtime.grid import identity
 from silotune.schema.messages import Reply
 from silotune.server_app.checkpoint import Checkpoint
-from silotune.strategies import PowerDP, powerdp, wire
+from silotune.strategies import PowerDP, powerdp
 from tests import jobs
 
 TRUSTING = {"mechanisms": ["dp-sgd", "powerdp"]}

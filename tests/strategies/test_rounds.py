@@ -8,12 +8,13 @@ import pytest
 from flwr.app import Error, Message, RecordDict
 
 from silotune import InputError, RunError, load_job
+from silotune.protocol import wire
+from silotune.protocol.roster import scheduled
+from silotune.protocol.update import Update
 from silotune.schema.messages import Reply
 from silotune.schema.settings import Server
 from silotune.server_app.checkpoint import Checkpoint
-from silotune.strategies import wire
-from silotune.strategies.averaging import ServerOptimizer, Update, mean_update
-from silotune.strategies.roster import scheduled
+from silotune.strategies.averaging import ServerOptimizer, mean_update
 from tests import jobs
 
 EAST = 4

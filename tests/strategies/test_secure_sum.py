@@ -10,9 +10,10 @@ from scipy.stats import chisquare
 import silotune
 from silotune.privacy.keys import make_roster_key
 from silotune.privacy.secure_sum import RESOLUTION, Masks, encode, public_key
+from silotune.protocol import masked, wire
+from silotune.protocol.update import Update
 from silotune.schema.messages import Attempt, Reply, Request
-from silotune.strategies import masked, wire
-from silotune.strategies.averaging import Update, mean_update
+from silotune.strategies.averaging import mean_update
 from tests import jobs
 from tests.client_app.operator import Operator
 

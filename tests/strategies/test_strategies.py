@@ -10,9 +10,10 @@ import silotune
 from silotune import InputError, load_job
 from silotune.client_app import work
 from silotune.privacy import plan
+from silotune.protocol import wire
 from silotune.schema.messages import Reply
 from silotune.server_app.checkpoint import Checkpoint
-from silotune.strategies import DomainDPFedAvg, FedPower, FedSVD, PowerDP, SiteFedAvg, wire
+from silotune.strategies import DomainDPFedAvg, FedPower, FedSVD, PowerDP, SiteFedAvg
 from silotune.strategies.adapters import layers
 from silotune.training.architecture import Architecture
 from silotune.training.weights import initial_weights

@@ -14,9 +14,9 @@ import silotune
 from silotune import InputError
 from silotune.data.canaries import make_canaries, planted_records
 from silotune.eval.attacks import inference
+from silotune.io.files import load_toml
 from silotune.privacy.ledger import Ledger
 from silotune.schema.audit import Audit, Auditing, Canaries, SiteMembership
-from silotune.schema.files import load_toml
 from silotune.schema.site import Site
 from silotune.studies.audits.gate import judged
 from tests import jobs, tiny

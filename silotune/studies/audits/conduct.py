@@ -4,10 +4,10 @@ from pathlib import Path
 from typing import Any, get_args
 
 from silotune.client_app.holdings import keeping_data
-from silotune.eval.report import audit_report
+from silotune.io.files import load_json, save_json, write_atomically
+from silotune.progress import watcher
+from silotune.report import audit_report
 from silotune.schema.audit import Audit, Auditing, Part
-from silotune.schema.files import load_json, save_json, write_atomically
-from silotune.schema.progress import watcher
 from silotune.schema.run import Summary
 from silotune.server_app.folder import RunFolder, held
 from silotune.studies.audits.epsilon import audit_claim

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from silotune.errors import RunError
 from silotune.eval.attacks import inference
 from silotune.eval.judge import Judge
+from silotune.progress import watcher
 from silotune.schema.audit import Attack, Auditing, Inference, SiteMembership
-from silotune.schema.errors import RunError
-from silotune.schema.progress import watcher
 from silotune.studies.audits.shadows import train_shadow
 from silotune.studies.audits.subject import Subject
 from silotune.training.architecture import Weights

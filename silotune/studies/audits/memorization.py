@@ -9,12 +9,12 @@ import numpy as np
 import safetensors.numpy
 
 from silotune.data.record import Example, Record
+from silotune.errors import RunError
 from silotune.eval.attacks import rate
 from silotune.eval.judge import Judge
 from silotune.eval.scorers import Scorer, bleu, load_scorers
 from silotune.eval.scores import score
 from silotune.schema.audit import Auditing, Group, Leak, Memorization, Rate, Stage
-from silotune.schema.errors import RunError
 from silotune.schema.metrics import Scoring
 from silotune.studies.audits.passages import Passage, canary_passages, record_passages
 from silotune.studies.audits.subject import Subject

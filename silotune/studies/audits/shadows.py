@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from silotune.privacy.budget import batch_size
 from silotune.privacy.plan import Plan
-from silotune.strategies.averaging import ServerOptimizer, Update, mean_update
+from silotune.protocol.update import Update
+from silotune.strategies.averaging import ServerOptimizer, mean_update
 from silotune.studies.audits.subject import Holder, Subject
 from silotune.training.architecture import Weights
 from silotune.training.learner import Unit

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from silotune.client_app.holdings import Holdings, UnreadableError
 from silotune.data.canaries import PLANTED
+from silotune.data.readers.table import locate
 from silotune.data.record import Example
 from silotune.data.records import supervised
-from silotune.data.table import locate
+from silotune.errors import InputError, RefusalError
+from silotune.io.files import load_json, load_toml
 from silotune.privacy.ledger import Ledger
-from silotune.schema.errors import InputError, RefusalError
-from silotune.schema.files import load_json, load_toml
 from silotune.schema.job import Job
 from silotune.schema.messages import Event
 from silotune.schema.run import Manifest, Summary

@@ -1,0 +1,1 @@
+"""What `check` and `init` find in a file, for whoever holds it."""

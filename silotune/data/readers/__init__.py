@@ -1,0 +1,1 @@
+"""Files of every supported format, read into one kind of table."""

@@ -1,0 +1,209 @@
+"""One reader for every kind of data file."""
+
+import gzip
+import hashlib
+import io
+import json
+import re
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from silotune.data.cells import as_text, fold, shown
+from silotune.data.layouts import KNOWN_NAMES
+from silotune.data.readers.arrow import is_saved, parse_parquet, read_hub, read_saved
+from silotune.data.readers.delimited import parse_delimited
+from silotune.data.readers.folder import read_texts
+from silotune.data.readers.header import SAMPLE_ROWS, Expected
+from silotune.data.readers.jsonfile import parse_json
+from silotune.data.readers.limits import LIMITS, Limits
+from silotune.data.readers.parsed import Fault, Parsed
+from silotune.data.readers.workbook import parse_workbook
+from silotune.data.template import named_columns
+from silotune.errors import InputError, nearest
+from silotune.io.decoding import decode, unfenced, unix_lines
+from silotune.io.files import full_path
+from silotune.schema.columns import Columns
+
+ONE_ROW_A_LINE = "Each line that is not blank is one row."
+
+_FORMATS = {
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".tab": "tsv",
+    ".json": "json",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".parquet": "parquet",
+    ".txt": "text",
+}
+_UNSUPPORTED = {
+    b"\xd0\xcf\x11\xe0": "an old or password-protected Excel or Word document",
+    b"{\\rtf1": "an RTF document",
+    b"BZh91AY&SY": "a bzip2 archive",
+    b"7z\xbc\xaf": "a 7-Zip archive",
+    b"%PDF-": "a PDF document",
+    b"SQLite format 3\x00": "a database",
+    b"ARROW1\x00": "an Arrow file",
+    b"\xfd7zXZ\x00": "an xz archive",
+    b"\x28\xb5\x2f\xfd": "a Zstandard archive",
+    b"\x80\x04\x95": "a pickle",
+    b"\x80\x05\x95": "a pickle",
+}
+# Many records systems export a web page under the ending .xls.
+_MARKUP = re.compile(r"\s*<(\?xml|!doctype|html|table)\b", re.IGNORECASE)
+_SAVE_AGAIN = "Save the table as CSV, .xlsx, JSON or Parquet."
+
+
+@dataclass(frozen=True)
+class Table:
+    source: str
+    columns: tuple[str, ...]
+    rows: list[dict[str, Any]]
+    """A row holds only the columns that it has."""
+    places: tuple[int, ...] = ()
+    """Where each row begins, from 1. If empty, rows are known by their number."""
+    place_name: str = "row"
+    malformed: tuple[Fault, ...] = ()
+    """Rows that could not be parsed, and so are not in `rows`."""
+    notes: tuple[str, ...] = ()
+    """What the reader detected or passed over, for whoever holds the file."""
+    place_titles: tuple[str, ...] = ()
+    """The name of each place, where the places are files."""
+    doubts: tuple[str, ...] = ()
+    """Where the file could be read in another way, with the key that decides it."""
+    detected: tuple[str, ...] = ()
+    """Unset keys that the reader chose by looking at records, so that one could change how the others are read."""
+
+    def place(self, row: int) -> int:
+        return self.places[row] if self.places else row + 1
+
+    def where(self, place: int) -> str:
+        return f"{self.place_name} {shown(self.place_titles[place - 1]) if self.place_titles else place}"
+
+    def digest(self) -> str:
+        """SHA-256 of the rows as text, so the same whatever the file's format, encoding or order of columns."""
+        digest = hashlib.sha256()
+        for row in self.rows:
+            try:
+                cells = {column: text for column, cell in row.items() if (text := as_text(cell))}
+            except RecursionError:
+                cells = {}
+            digest.update(json.dumps(cells, sort_keys=True).encode() + b"\n")
+        return digest.hexdigest()
+
+
+def locate(source: str, root: Path) -> str:
+    """`source` as an absolute path, starting at `root` if it is relative. An `hf:` source is no path."""
+    if source.startswith("hf:"):
+        return source
+    return str(full_path(source, root))
+
+
+def read_table(source: str, columns: Columns | None = None, limits: Limits = LIMITS) -> Table:
+    """Raises `InputError` if the source as a whole is unreadable. A malformed row goes into `Table.malformed`."""
+    parsed = read_hub(source, limits) if source.startswith("hf:") else _read_path(source, columns or Columns(), limits)
+    return Table(
+        source,
+        tuple(parsed.columns),
+        parsed.rows,
+        tuple(parsed.places),
+        parsed.place_name,
+        tuple(parsed.malformed),
+        tuple(parsed.notes),
+        tuple(parsed.place_titles),
+        tuple(parsed.doubts),
+        tuple(parsed.detected),
+    )
+
+
+def _read_path(source: str, columns: Columns, limits: Limits) -> Parsed:
+    path = Path(source)
+    try:
+        if path.is_dir():
+            if is_saved(path):
+                return read_saved(path, source, limits)
+            return read_texts(path, source, columns.encoding, limits)
+        limits.check(source, size=path.stat().st_size)
+        with path.open("rb") as file:
+            raw = limits.read(file, source)
+    except FileNotFoundError:
+        raise InputError(f"{source} does not exist. {_missing_file_fix(path)}") from None
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise InputError(f"{source} cannot be read ({reason}). Check the path and its permissions.") from None
+    if raw.startswith(b"\x1f\x8b"):
+        try:
+            raw = limits.read(gzip.GzipFile(fileobj=io.BytesIO(raw)), source)
+        except (OSError, EOFError, zlib.error) as error:
+            raise InputError(f"{source} is a damaged gzip file ({error}). Copy or compress it again.") from None
+    if raw.startswith(b"PK\x03\x04"):
+        return parse_workbook(raw, source, columns, _expected(columns), limits)
+    for magic, kind in _UNSUPPORTED.items():
+        if raw.startswith(magic):
+            raise InputError(f"{source} is {kind}, which cannot be read. {_SAVE_AGAIN}")
+
+    file_format = columns.file_format or _FORMATS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+    if file_format == "parquet" or raw[:4] == raw[-4:] == b"PAR1":
+        return parse_parquet(raw, source, limits)
+    text = unix_lines(decode(raw, source, columns.encoding, keep_invalid=True))
+    del raw
+    limits.check(source, rows=text.count("\n"))
+    parsed = _parse_text(text, source, file_format, columns)
+    limits.check(source, rows=len(parsed.rows))
+    return parsed
+
+
+def _parse_text(text: str, source: str, file_format: str | None, columns: Columns) -> Parsed:
+    if file_format == "text" and (columns.file_format or not _is_table(text, columns)):
+        parsed = Parsed(["text"], notes=[ONE_ROW_A_LINE], detected=[] if columns.file_format else ["file_format"])
+        for number, line in enumerate(text.split("\n"), 1):
+            if line.strip():
+                parsed.add(number, {"text": line})
+        return parsed
+    if file_format is None and _MARKUP.match(text):
+        raise InputError(f"{source} is an HTML or XML document, which cannot be read. {_SAVE_AGAIN}")
+    text, expected = unfenced(text), _expected(columns)
+    if file_format in ("json", "jsonl") or (file_format is None and re.match(r"\s*[{\[]", text)):
+        return parse_json(text, source, expected.names, by_line=file_format == "jsonl")
+    return parse_delimited(text.split("\n"), source, "\t" if file_format in ("tsv", "text") else ",", columns, expected)
+
+
+def _is_table(text: str, columns: Columns) -> bool:
+    """Excel and many records systems give their tables the ending .txt.
+
+    Where the settings name only `text`, just the first line counts, so that no later one changes how all are read.
+    """
+    if columns.delimiter or columns.header:
+        return True
+    named, expected = _named(columns), _expected(columns).names
+    lines = text[:100_000].split("\n")[:SAMPLE_ROWS]
+    rows = [{fold(cell.strip(' "')) for cell in re.split(r"[\t;,|]", line)} for line in lines]
+    tabbed = [fold(cell.strip('"')) for cell in lines[0].split("\t")]
+    if (len(tabbed) > 1 and not expected.isdisjoint(tabbed)) or len(rows[0] & {*expected, *KNOWN_NAMES}) > 1:
+        return True
+    return any(len(row) > 1 and row & (named - {"text"}) for row in rows)
+
+
+def _named(columns: Columns) -> set[str]:
+    """The folded names of the columns that the settings name."""
+    names = [*named_columns(columns), columns.group, *columns.map, *columns.filter, *columns.exclude]
+    return {fold(name) for name in names if name}
+
+
+def _expected(columns: Columns) -> Expected:
+    named = _named(columns)
+    defaults = () if columns.text or columns.prompt or columns.messages else KNOWN_NAMES
+    sole = next(iter(named)) if len(named) == 1 and not defaults else None
+    return Expected(named | {fold(columns.label or "label"), *defaults}, sole)
+
+
+def _missing_file_fix(path: Path) -> str:
+    if re.search(r"[\\\0-\x1f]", str(path)):
+        return "Write the path with forward slashes: in TOML's double quotes, a backslash starts an escape."
+    try:
+        guess = nearest(path.name, (sibling.name for sibling in path.parent.iterdir()))
+    except OSError:
+        guess = None
+    return f"Did you mean {guess!r}?" if guess else "Check the path, and the folder that relative paths start at."

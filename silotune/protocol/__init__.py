@@ -1,0 +1,1 @@
+"""What passes between the server and the sites: messages, enrolment, cohorts and masked updates."""
