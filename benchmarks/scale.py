@@ -19,8 +19,8 @@ import torch
 import transformers
 
 import silotune
-from silotune.client_app import work
-from silotune.eval.judge import Judge
+from silotune.client_app import handler
+from silotune.eval.evaluator import Evaluator
 from silotune.schema.run import Round
 
 RECIPES = Path(__file__).parents[1] / "recipes"
@@ -50,7 +50,9 @@ class Meter(silotune.Watcher):
 
 def _run(recipe: str, data_root: Path, overrides: list[str], out: Path) -> dict[str, Any]:
     meter = Meter()
-    work.train, work.score, Judge.measure = map(meter.timed, (work.train, work.score, Judge.measure))  # type: ignore
+    handler.train, handler.score, Evaluator.measure = map(
+        meter.timed, (handler.train, handler.score, Evaluator.measure)
+    )  # type: ignore
     result = silotune.run(RECIPES / recipe, data_root=data_root, overrides=overrides, out=out, watcher=meter)
     site = next(iter(result.summary.sites.values()))
     return {

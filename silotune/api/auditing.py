@@ -6,7 +6,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from silotune.api.turns import in_turn
+from silotune.api.model_lock import model_lock
 from silotune.data.readers.table import locate
 from silotune.errors import InputError
 from silotune.io.files import apply_overrides, describe, full_path
@@ -16,7 +16,7 @@ from silotune.schema.base import Strict
 from silotune.schema.settings import Compute
 from silotune.server_app.folder import LOCK, RunFolder, held
 from silotune.server_app.jobs import load_job
-from silotune.studies.audits.conduct import run_audit, save_apart, save_in_run
+from silotune.studies.audits.runner import run_audit, save_apart, save_in_run
 from silotune.studies.audits.subject import at_site, of_simulation
 from silotune.training.adapter import find_adapter
 
@@ -35,7 +35,7 @@ class _Settable(Strict):
     compute: Compute
 
 
-@in_turn()
+@model_lock()
 def audit(
     run: str | Path,
     *,

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from silotune.api.turns import in_turn
+from silotune.api.model_lock import model_lock
 from silotune.data import advice
 from silotune.data.inspect.guess import (
     Guess,
@@ -37,7 +37,7 @@ _MAX_LENGTH = Training().max_length
 _MAX_ROWS_PER_UNIT = Privacy().max_rows_per_unit
 
 
-@in_turn()
+@model_lock()
 def check(
     file: str | Path,
     *,
@@ -66,7 +66,7 @@ def check(
     return Survey(guessed, labels, Ruler(max_length, model), _MAX_ROWS_PER_UNIT).of(table, held)
 
 
-@in_turn()
+@model_lock()
 def check_job(path: str | Path, *, data_root: str | Path | None = None, overrides: Sequence[str] = ()) -> JobCheck:
     """Report on every data file that a job file, of either kind, or a site file names, as it says to read them."""
     path = full_path(path)

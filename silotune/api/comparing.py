@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from silotune.api.turns import in_turn
+from silotune.api.model_lock import model_lock
 from silotune.io.files import full_path
 from silotune.progress import Watcher, watching
 from silotune.schema.study import Comparison
@@ -19,7 +19,7 @@ class CompareResult:
     comparison: Comparison
 
 
-@in_turn()
+@model_lock()
 def compare(
     job: str | Path,
     *,

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from silotune.api.turns import in_turn
+from silotune.api.model_lock import model_lock
 from silotune.data.cells import fold
 from silotune.data.readers.table import locate, read_table
 from silotune.data.record import Record
@@ -18,7 +18,7 @@ from silotune.schema.job import Job
 from silotune.schema.run import AdapterInfo, Evaluation, Summary
 from silotune.server_app.folder import RunFolder, held
 from silotune.server_app.jobs import load_job
-from silotune.server_app.shares import check_groups
+from silotune.server_app.partitions import check_groups
 from silotune.server_app.simulation import simulate
 from silotune.split.jobs import load_split_job
 from silotune.studies.evaluation import Examiner, held_out
@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 _FILE = "file"
 
 
-@in_turn()
+@model_lock()
 def evaluate(
     run: str | Path,
     file: str | Path | None = None,

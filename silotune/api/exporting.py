@@ -4,7 +4,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from silotune.api.turns import in_turn
+from silotune.api.model_lock import model_lock
 from silotune.errors import InputError
 from silotune.io.files import full_path
 from silotune.server_app.card import merged_card
@@ -13,7 +13,7 @@ from silotune.training.architecture import Architecture
 from silotune.training.merging import save_merged
 
 
-@in_turn()
+@model_lock()
 def export(run: str | Path, out: str | Path, *, merged: bool = False, model: str | None = None) -> Path:
     """Copy the adapter of a run folder or an adapter folder to `out`, or with `merged` write a whole model there.
 

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from silotune.api.turns import in_turn
+from silotune.api.model_lock import model_lock
 from silotune.deploy import node, site_folder
 from silotune.deploy.supervisor import LogFormat
 from silotune.errors import InputError
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from silotune.deploy.checkup import Finding
     from silotune.deploy.review import JobRequest, Statement
     from silotune.privacy.approvals import Approvals
-    from silotune.privacy.outbox import Outbox
+    from silotune.privacy.outbound_log import OutboundLog
 
 
 def _site_file(site: str | Path) -> Path:
@@ -93,7 +93,7 @@ class Hospital:
         findings = checkup(self.site, self.file)
         while True:
             # The turn is not held while the caller has a finding, since it may never ask for the next.
-            with in_turn():
+            with model_lock():
                 finding = next(findings, None)
             if finding is None:
                 return
@@ -101,7 +101,7 @@ class Hospital:
 
     def start(self, log_format: LogFormat = "text") -> None:
         """Serve the federation until a signal, with the installed code alone."""
-        self._outbox.verify()
+        self._outbound.verify()
         node.start(self.site, self.file, log_format)
 
     def is_running(self) -> bool:
@@ -111,7 +111,7 @@ class Hospital:
         from silotune.deploy.review import job_request
 
         found = [self._approvals.find(digest)] if digest else self._approvals.all()
-        return [job_request(each, self.site, self._outbox.ledger) for each in found]
+        return [job_request(each, self.site, self._outbound.ledger) for each in found]
 
     def approve(self, digest: str) -> None:
         """For one run, with its resumptions."""
@@ -128,12 +128,12 @@ class Hospital:
     def ledger(self) -> "Statement":
         from silotune.deploy.review import statement
 
-        self._outbox.check()
-        return statement(self.site, self._outbox.ledger)
+        self._outbound.check()
+        return statement(self.site, self._outbound.ledger)
 
     def log(self) -> tuple[list[Sent], str]:
         """Everything that left, and the hash of the last line. Raises `InputError` if the log fails verification."""
-        return self._outbox.verify()
+        return self._outbound.verify()
 
     def adapter(self, run: str | None = None) -> Path:
         """The received adapter of the run whose id starts like this, or the latest."""
@@ -144,7 +144,7 @@ class Hospital:
             raise InputError(f"{folder} holds no such adapter. `silotune site ledger` lists the runs.")
         return found[0]
 
-    @in_turn()
+    @model_lock()
     def evaluate(
         self, run: str | None = None, *, overrides: Sequence[str] = (), watcher: Watcher | None = None
     ) -> tuple[OwnComparison, Path]:
@@ -156,7 +156,7 @@ class Hospital:
 
         adapter = self.adapter(run)
         subject = at_site(adapter, self.file, same_data=False)
-        recipe, out = own_recipe(subject.recipe, overrides), self._outbox.ledger.path.with_name("evaluations")
+        recipe, out = own_recipe(subject.recipe, overrides), self._outbound.ledger.path.with_name("evaluations")
         out.mkdir(mode=0o700, exist_ok=True)
         with held(out / adapter.name), watching(watcher):
             return compare_here(subject, recipe, out / adapter.name), out / adapter.name
@@ -192,13 +192,13 @@ class Hospital:
         return site_folder.write_compose(self.site, self.folder, gpu=gpu)
 
     @cached_property
-    def _outbox(self) -> "Outbox":
-        from silotune.privacy.outbox import Outbox
+    def _outbound(self) -> "OutboundLog":
+        from silotune.privacy.outbound_log import OutboundLog
 
-        return Outbox.of(self.site, self.folder)
+        return OutboundLog.of(self.site, self.folder)
 
     @cached_property
     def _approvals(self) -> "Approvals":
         from silotune.privacy.approvals import Approvals
 
-        return Approvals(self._outbox.ledger)
+        return Approvals(self._outbound.ledger)

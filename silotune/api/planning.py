@@ -7,11 +7,11 @@ from typing import Literal
 
 import numpy as np
 
-from silotune.api.turns import in_turn
+from silotune.api.model_lock import model_lock
 from silotune.data.records import supervised
 from silotune.errors import InputError
 from silotune.privacy.budget import batch_size
-from silotune.privacy.policy import release
+from silotune.privacy.policy import score_policy
 from silotune.privacy.secure_sum import WORD, not_hidden
 from silotune.privacy.server_budget import server_plan
 from silotune.privacy.statement import guarantee, server_noise
@@ -52,7 +52,7 @@ class JobPlan(Strict):
     server_noise: ServerNoise | None = None
 
 
-@in_turn()
+@model_lock()
 def plan(job: str | Path, *, data_root: str | Path | None = None, overrides: Sequence[str] = ()) -> JobPlan:
     """Check a job and its files as `run` would, without loading the model's weights or writing anything."""
     setup = prepare(load_job(job, data_root, overrides))
@@ -90,7 +90,7 @@ def _not_hidden(setup: Setup) -> list[str]:
     spec, sites = setup.spec, setup.simulation.sites
     datasets = {name: site.datasets[spec.dataset] for name, site in sites.items()}
     labels = {name: supervised(each, spec.labels) for name, each in datasets.items() if spec.task == "multi-label"}
-    scoring = [name for name, site in sites.items() if release(spec, site) != "none"]
+    scoring = [name for name, site in sites.items() if score_policy(spec, site) != "none"]
     return not_hidden({name: each.size for name, each in datasets.items()}, labels, scoring)
 
 

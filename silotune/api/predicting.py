@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 from scipy.special import expit, softmax
 
-from silotune.api.turns import in_turn
+from silotune.api.model_lock import model_lock
 from silotune.data.readers.table import locate, read_table
 from silotune.data.record import Record, Turn
 from silotune.data.records import to_records
@@ -37,7 +37,7 @@ class Prediction:
     """Generation: whether the answer ended by itself, within `max_new_tokens`."""
 
 
-@in_turn()
+@model_lock()
 def predict(
     run: str | Path,
     texts: Sequence[str | tuple[str, str]] = (),

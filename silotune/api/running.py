@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from silotune.api.turns import in_turn
+from silotune.api.model_lock import model_lock
 from silotune.io.files import load_json
 from silotune.progress import Watcher, watching
 from silotune.runtime.embedded import run_embedded
@@ -47,7 +47,7 @@ def demo(
     return _run(None, None, overrides, out, resume, watcher)
 
 
-@in_turn()
+@model_lock()
 def _run(
     job: Path | None,
     data_root: Path | None,

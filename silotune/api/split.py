@@ -14,7 +14,7 @@ from typing import Any
 import tomli_w
 from pydantic import ValidationError
 
-from silotune.api.turns import in_turn
+from silotune.api.model_lock import model_lock
 from silotune.data.inputs import input_columns
 from silotune.errors import InputError, RunError, SilotuneError
 from silotune.eval.scorers import load_scorers
@@ -28,7 +28,7 @@ from silotune.schema.split_run import Attacks, Clients, Limits, SplitSummary
 from silotune.server_app.folder import RunFolder, held
 from silotune.split.card import model_card
 from silotune.split.client import Client
-from silotune.split.inference import SplitJudge, matthews
+from silotune.split.inference import SplitEvaluator, matthews
 from silotune.split.jobs import Examples, as_document, load_split_job, read_examples
 from silotune.split.layers import trunk_of
 from silotune.split.link import Link, check_token, read_file
@@ -82,12 +82,12 @@ def split_serve(
         raise InputError(describe(error)) from None
     access = Access(listen, _identity(cert, key), _tokens(full_path(clients)) if clients else None)
     with held(full_path(state)), ExitStack() as stack:
-        with in_turn():
+        with model_lock():
             address = stack.enter_context(serving(model, cut, full_path(state), access, limits, compute))
         yield address
 
 
-@in_turn()
+@model_lock()
 def split_train(
     job: str | Path,
     *,
@@ -110,7 +110,7 @@ def split_train(
     examples = read_examples(loaded)
     with ExitStack() as stack:
         client = stack.enter_context(connected(loaded, folder.path / "server" if local else None))
-        judge = SplitJudge(client, load_scorers(loaded.evaluation, True, {}, client.layers.device))
+        evaluator = SplitEvaluator(client, load_scorers(loaded.evaluation, True, {}, client.layers.device))
         run = _same_run(folder, loaded, examples) if resume else uuid.uuid4().hex
         if not resume:
             # Before the folder is made, so that a wrong token or model leaves nothing behind.
@@ -121,7 +121,7 @@ def split_train(
             write_atomically(folder.job, tomli_w.dumps(as_document(loaded)).encode())
             save_json(folder.manifest, Manifest(run=run, sites=[], simulated=False, data_digests=examples.digests))
         if not (folder.summary.exists() and load_json(folder.summary, SplitSummary).status == "completed"):
-            _train(client, judge, run, examples, folder, record, on_step)
+            _train(client, evaluator, run, examples, folder, record, on_step)
         write_report(folder)
     return SplitResult(folder.path, folder.adapter, folder.report, load_json(folder.summary, SplitSummary))
 
@@ -162,7 +162,7 @@ def write_report(folder: RunFolder) -> None:
 
 def _train(
     client: Client,
-    judge: SplitJudge,
+    evaluator: SplitEvaluator,
     run: str,
     examples: Examples,
     folder: RunFolder,
@@ -190,7 +190,7 @@ def _train(
         partial.replace(folder.adapter)
         if not examples.test:
             return {}
-        measures = judge.measure_protected(examples.test)
+        measures = evaluator.measure_protected(examples.test)
         return {"metrics": score(measures, "client"), "matthews": matthews(measures)}
 
     # Scores of an earlier part of the transcript would pass for the whole run's.

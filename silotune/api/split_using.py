@@ -8,23 +8,23 @@ from tempfile import TemporaryDirectory
 import torch
 from scipy.special import expit, softmax
 
+from silotune.api.model_lock import model_lock
 from silotune.api.predicting import Prediction, _read, _typed
 from silotune.api.split import ATTACKS, TRANSCRIPT, changes, connected, open_run, write_report
-from silotune.api.turns import in_turn
 from silotune.data.readers.table import locate
 from silotune.errors import InputError
 from silotune.io.files import save_json
 from silotune.schema.columns import Columns
 from silotune.schema.split_run import Attacks
 from silotune.server_app.folder import held
-from silotune.split.attacks.conduct import attack
+from silotune.split.attacks.runner import attack
 from silotune.split.inference import class_logits, generate
 from silotune.split.trainer import restore
 from silotune.split.transcript import read_transcript
 from silotune.training.adapter import find_adapter, load_info, load_weights
 
 
-@in_turn()
+@model_lock()
 def split_predict(
     run: str | Path,
     texts: Sequence[str | tuple[str, str]] = (),
@@ -64,7 +64,7 @@ def split_predict(
     return predictions
 
 
-@in_turn()
+@model_lock()
 def split_attack(run: str | Path, *, searches: int = 12, on_stage: Callable[[str], None] = lambda _: None) -> Attacks:
     """Play the curious server on a run that was recorded, and write attacks.json and the report.
 

@@ -10,12 +10,12 @@ from flwr.clientapp import ClientApp
 from pydantic import BaseModel, Field
 
 from silotune import __version__
+from silotune.client_app.handler import RequestHandler
 from silotune.client_app.replies import Result, build_reply, refusal, unlogged
-from silotune.client_app.work import Work
 from silotune.errors import RefusalError, SilotuneError
 from silotune.io.files import load_toml
 from silotune.io.logs import trace
-from silotune.privacy.outbox import Outbox
+from silotune.privacy.outbound_log import OutboundLog
 from silotune.protocol import wire
 from silotune.schema.messages import Failed, Request
 from silotune.schema.site import Site
@@ -35,17 +35,17 @@ def enrol(message: Message, context: Context) -> Message:
 
 @app.train()
 def train(message: Message, context: Context) -> Message:
-    return _respond(message, context, Work.train)
+    return _respond(message, context, RequestHandler.train)
 
 
 @app.evaluate()
 def evaluate(message: Message, context: Context) -> Message:
-    return _respond(message, context, Work.evaluate)
+    return _respond(message, context, RequestHandler.evaluate)
 
 
 @app.query(wire.DELIVER)
 def receive(message: Message, context: Context) -> Message:
-    return _respond(message, context, Work.receive)
+    return _respond(message, context, RequestHandler.receive)
 
 
 def decline(message: Message, context: Context) -> Message:
@@ -54,13 +54,13 @@ def decline(message: Message, context: Context) -> Message:
 
 
 def _respond(
-    message: Message, context: Context, do: Callable[[Work, Weights], Result] | None, *, asks: bool = False
+    message: Message, context: Context, do: Callable[[RequestHandler, Weights], Result] | None, *, asks: bool = False
 ) -> Message:
     """Flower sends an escaping exception's text to the server, so none may escape."""
     try:
         path = _site_file(message, context)
         site = load_toml(path, Site)
-        outbox = Outbox.of(site, path.parent)
+        outbound = OutboundLog.of(site, path.parent)
     except RefusalError as cause:
         return unlogged(message, refusal(None, cause).answer)
     except Exception:
@@ -72,7 +72,7 @@ def _respond(
         if do is None:
             raise RefusalError("task", "This site runs only Silotune's own ClientApp. Send it a Silotune job.")
         request, weights = _read(message)
-        result = do(Work(request, site, path.parent, asks=asks), weights)
+        result = do(RequestHandler(request, site, path.parent, asks=asks), weights)
     except RefusalError as cause:
         log.log(logging.ERROR if cause.rule == "ledger" else logging.INFO, "Site '%s' refused: %s", site.name, cause)
         result = refusal(site.name, cause)
@@ -80,10 +80,10 @@ def _respond(
         said = error if isinstance(error, SilotuneError) else trace(error)
         log.error("Site '%s' failed: %s", site.name, said, exc_info=site.log_causes)
         result = Result(Failed())
-    return build_reply(message, request, result, site.name, outbox)
+    return build_reply(message, request, result, site.name, outbound)
 
 
-class _Release(BaseModel):
+class _Version(BaseModel):
     """All that a request of any version has in common."""
 
     release: str = Field(pattern=r"^\d{1,4}\.\d{1,4}[\w.+-]{0,32}$")
@@ -91,7 +91,7 @@ class _Release(BaseModel):
 
 def _read(message: Message) -> tuple[Request, Weights]:
     try:
-        theirs = wire.body(message.content, _Release).release
+        theirs = wire.body(message.content, _Version).release
         if theirs.split(".")[:2] != __version__.split(".")[:2]:
             raise RefusalError(
                 "version", f"The server runs Silotune {theirs}, and this site {__version__}. Upgrade the older one."

@@ -9,7 +9,7 @@ from flwr.app import Message
 
 from silotune.errors import RefusalError, SilotuneError
 from silotune.io.logs import trace
-from silotune.privacy.outbox import Outbox
+from silotune.privacy.outbound_log import OutboundLog
 from silotune.protocol import wire
 from silotune.schema.messages import Answer, Refused, Reply, Request, Trained
 from silotune.training.architecture import Weights
@@ -41,13 +41,13 @@ def unlogged(message: Message, answer: Answer) -> Message:
     return Message(wire.pack(Reply(answer=answer)), reply_to=message)
 
 
-def build_reply(message: Message, request: Request | None, result: Result, site: str, outbox: Outbox) -> Message:
+def build_reply(message: Message, request: Request | None, result: Result, site: str, outbound: OutboundLog) -> Message:
     try:
         try:
-            return _logged(message, request, result, outbox)
+            return _logged(message, request, result, outbound)
         except RefusalError as cause:
             log.info("Site '%s' withheld a reply: %s", site, cause)
-            return _logged(message, request, refusal(site, cause), outbox)
+            return _logged(message, request, refusal(site, cause), outbound)
     except Exception as error:
         log.error("Site '%s' is stopped: %s", site, error if isinstance(error, SilotuneError) else trace(error))
         reason = "The site cannot use its ledger or its log, and sends nothing until it can. Tell the site."
@@ -63,13 +63,13 @@ def fingerprint(reply: Reply, tensors: Weights) -> tuple[int, str]:
     return sum(map(len, parts)), digest.hexdigest()
 
 
-def _logged(message: Message, request: Request | None, result: Result, outbox: Outbox) -> Message:
+def _logged(message: Message, request: Request | None, result: Result, outbound: OutboundLog) -> Message:
     answer, update = result.answer, result.update
     size, digest = fingerprint(Reply(answer=answer), update or {})
     fields: dict[str, Any] = {"bytes": size, "digest": digest, "rule": getattr(answer, "rule", None)}
     if result.label and update:
         # The answer around a stored vector may have changed, as when scores have been charged since.
         fields["masked"] = digest_of(update)
-    charges = outbox.record(request, answer.kind, fields, result.label)
+    charges = outbound.record(request, answer.kind, fields, result.label)
     content = wire.pack(Reply(answer=answer, charges=charges), None if update is None else wire.bundle(update))
     return Message(content, reply_to=message)

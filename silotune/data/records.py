@@ -10,7 +10,7 @@ from silotune.data.layouts import with_layout
 from silotune.data.readers.parsed import Fault
 from silotune.data.readers.table import Table
 from silotune.data.record import Record
-from silotune.data.recorder import Recorder, UnknownLabelError, label_columns
+from silotune.data.row_parser import RowParser, UnknownLabelError, label_columns
 from silotune.data.rules import Rules, rules_of
 from silotune.errors import InputError, nearest
 from silotune.schema.columns import Columns, Task
@@ -45,8 +45,8 @@ def to_records(
     learn from a failure whether some value occurs in the data.
     """
     columns = with_layout(columns, task, table.columns)
-    recorder = Recorder(columns, task, labels, labelled=labelled)
-    rules = _checked_rules(table, columns, recorder, labelled)
+    parser = RowParser(columns, task, labels, labelled=labelled)
+    rules = _checked_rules(table, columns, parser, labelled)
     records: list[Record] = []
     faults = list(table.malformed)
     unknown: Counter[str] = Counter()
@@ -54,31 +54,31 @@ def to_records(
     for position, row in enumerate(table.rows):
         try:
             if rules.passes(row):
-                records.append(recorder.record(position, rules.mapped(row)))
+                records.append(parser.record(position, rules.mapped(row)))
             else:
                 filtered += 1
         except UnusableRowError as error:
             faults.append(Fault(table.place(position), error.cause, error.fix))
             if isinstance(error, UnknownLabelError):
-                unknown[text_of(row, recorder.label_column)] += 1
+                unknown[text_of(row, parser.label_column)] += 1
         except RecursionError:
             faults.append(Fault(table.place(position), "a cell is nested too deeply", "Flatten it."))
     faults.sort(key=lambda fault: fault.place)
 
     if strict and faults:
-        lines = [advice.unknown_labels(unknown, recorder.label_column, columns, labels)] if unknown else []
+        lines = [advice.unknown_labels(unknown, parser.label_column, columns, labels)] if unknown else []
         raise InputError("\n".join([advice.summarise(table, faults), *lines]))
     if strict and not records:
         raise InputError(_nothing_left(table, rules))
     return Records(records, [advice.describe(table, fault) for fault in faults], filtered, tuple(faults))
 
 
-def _checked_rules(table: Table, columns: Columns, recorder: Recorder, labelled: bool) -> Rules:
-    """The rules that apply, once every column that they and the recorder need is known to exist."""
+def _checked_rules(table: Table, columns: Columns, parser: RowParser, labelled: bool) -> Rules:
+    """The rules that apply, once every column that they and the parser need is known to exist."""
     available = dict.fromkeys(table.columns)
     names = Choices(table.columns)
-    needed = recorder.inputs(available)
-    targets = recorder.targets(available)
+    needed = parser.inputs(available)
+    targets = parser.targets(available)
     ruled = [(key, column) for key in ("filter", "exclude", "map") for column in getattr(columns, key)]
     absent: set[str] = set()
     if labelled:

@@ -13,7 +13,7 @@ from silotune.privacy import recovery
 from silotune.privacy.approvals import Approvals
 from silotune.privacy.keys import NODE, ROSTER, write_secret
 from silotune.privacy.ledger import Ledger, LedgerError, count_charges
-from silotune.privacy.outbox import Head, Outbox
+from silotune.privacy.outbound_log import Head, OutboundLog
 from silotune.schema.evidence import SiteRecord, Spending
 from silotune.schema.site import Site
 
@@ -24,19 +24,19 @@ def back_up(site: Site, file: Path, out: Path) -> None:
     """Safe while the site runs."""
     if out.exists():
         raise InputError(f"{out} exists already. Name a new folder for each backup.")
-    outbox, folder = Outbox.of(site, file.parent), file.parent
-    outbox.verify()
+    outbound, folder = OutboundLog.of(site, file.parent), file.parent
+    outbound.verify()
     partial = out.with_name(f".{out.name}.partial")
     shutil.rmtree(partial, ignore_errors=True)
     write_secret(partial / SITE, file.read_bytes())
     write_secret(partial / _LEDGER, b"")
     with (
-        outbox.ledger.transaction(),
-        closing(sqlite3.connect(outbox.ledger.path)) as source,
+        outbound.ledger.transaction(),
+        closing(sqlite3.connect(outbound.ledger.path)) as source,
         closing(sqlite3.connect(partial / _LEDGER)) as copy,
     ):
         source.backup(copy)
-        write_secret(partial / _LOG, outbox.path.read_bytes() if outbox.path.exists() else b"")
+        write_secret(partial / _LOG, outbound.path.read_bytes() if outbound.path.exists() else b"")
     for name, path in _fixtures(site, folder).items():
         if path.exists():
             write_secret(partial / name, path.read_bytes())
@@ -53,43 +53,43 @@ def rebuild(backup: Path, file: Path) -> None:
 
 def restore(site: Site, file: Path, backup: Path | None, record: SiteRecord | None, new_log: bool) -> list[str]:
     """Returns what was done, in sentences. If anything was, the site is left paused."""
-    outbox, done = Outbox.of(site, file.parent), []
+    outbound, done = OutboundLog.of(site, file.parent), []
     recorded = _recorded(site, record) if record else {}
     if backup:
-        done += _copy_back(site, file, outbox, backup)
+        done += _copy_back(site, file, outbound, backup)
     lost = 0
     try:
-        lost += recovery.catch_up_with_log(outbox)
-        outbox.verify()
+        lost += recovery.catch_up_with_log(outbound)
+        outbound.verify()
     except LedgerError:
         if not new_log:
             raise
-        lost += recovery.start_new_log(outbox, _aside(outbox.path))
+        lost += recovery.start_new_log(outbound, _aside(outbound.path))
         done.append("A new log begins with a line that records the break. Check the ledger with --record.")
     if record:
-        lost += recovery.catch_up_with_record(outbox.ledger, recorded, record.charges)
+        lost += recovery.catch_up_with_record(outbound.ledger, recorded, record.charges)
     if lost:
         done.append(f"{lost} later charges were added to the ledger. Runs that were under way cannot go on.")
     if done:
-        Approvals(outbox.ledger).pause(True)
+        Approvals(outbound.ledger).pause(True)
         done.append("The site is paused. Later decisions may be lost: read `silotune site jobs`, and then unpause it.")
     return done
 
 
-def _copy_back(site: Site, file: Path, outbox: Outbox, backup: Path) -> list[str]:
-    saved, folder, done = Outbox(Ledger(backup / _LEDGER), backup / _LOG), file.parent, []
+def _copy_back(site: Site, file: Path, outbound: OutboundLog, backup: Path) -> list[str]:
+    saved, folder, done = OutboundLog(Ledger(backup / _LEDGER), backup / _LOG), file.parent, []
     if not saved.ledger.path.is_file():
         raise InputError(f"{backup} has no {_LEDGER}. Name a folder that `silotune site backup` made.")
     lines = [head for _, head in saved.lines(Head())]
-    held = _whole_lines(outbox)
+    held = _whole_lines(outbound)
     if (both := min(len(lines), len(held))) and lines[0] != held[0]:
         raise InputError(f"The log in {backup} does not begin as this site's does. Name a backup of this site.")
     copies = {path: backup / name for name, path in _fixtures(site, folder).items() if not path.exists()}
-    if _age(saved.ledger) > _age(outbox.ledger):
-        copies[outbox.ledger.path] = saved.ledger.path
+    if _age(saved.ledger) > _age(outbound.ledger):
+        copies[outbound.ledger.path] = saved.ledger.path
     # A log that is damaged further on may still show later spending, so only a shorter file gives way.
-    if both < len(lines) and (not outbox.path.exists() or outbox.path.stat().st_size <= lines[-1].end):
-        copies[outbox.path] = saved.path
+    if both < len(lines) and (not outbound.path.exists() or outbound.path.stat().st_size <= lines[-1].end):
+        copies[outbound.path] = saved.path
     for path, source in copies.items():
         if source.exists():
             content = source.read_bytes()
@@ -98,9 +98,9 @@ def _copy_back(site: Site, file: Path, outbox: Outbox, backup: Path) -> list[str
                     done.append(f"The earlier {old.name} is kept as {old.rename(_aside(old)).name}.")
             write_secret(path, content)
             done.append(f"{path} is from the backup.")
-    if outbox.ledger.path in copies:
-        recovery.end_runs(outbox.ledger)
-        if outbox.path in copies or not held:
+    if outbound.ledger.path in copies:
+        recovery.end_runs(outbound.ledger)
+        if outbound.path in copies or not held:
             done.append("No log shows what was spent after the backup. Get the server's record, and give --record.")
     for name, path in {SITE: file, **_fixtures(site, folder)}.items() if done else ():
         if (backup / name).exists() and path.exists() and (backup / name).read_bytes() != path.read_bytes():
@@ -113,11 +113,11 @@ def _fixtures(site: Site, folder: Path) -> dict[str, Path]:
     return files | ({"ca.crt": full_path(site.connection.ca, folder)} if site.connection else {})
 
 
-def _whole_lines(outbox: Outbox) -> list[Head]:
+def _whole_lines(outbound: OutboundLog) -> list[Head]:
     """Up to the first fault."""
     heads = []
     with suppress(LedgerError):
-        for _, head in outbox.lines(Head()):
+        for _, head in outbound.lines(Head()):
             heads.append(head)
     return heads
 

@@ -20,7 +20,7 @@ from silotune.io.files import full_path
 from silotune.privacy import keys
 from silotune.privacy.approvals import Approvals
 from silotune.privacy.budget import lifetime_of
-from silotune.privacy.outbox import Outbox
+from silotune.privacy.outbound_log import OutboundLog
 from silotune.privacy.secure_sum import pinned
 from silotune.runtime.fleet import connection_fault
 from silotune.schema.columns import Columns
@@ -72,14 +72,14 @@ def _keys(site: Site, folder: Path) -> _Said:
 
 
 def _ledger(site: Site, folder: Path) -> _Said:
-    outbox = Outbox.of(site, folder)
-    entries, _ = outbox.verify()
-    for name in outbox.ledger.populations():
-        lifetime_of(outbox.ledger, site, name)
+    outbound = OutboundLog.of(site, folder)
+    entries, _ = outbound.verify()
+    for name in outbound.ledger.populations():
+        lifetime_of(outbound.ledger, site, name)
     yield "ok", f"It agrees with the {len(entries):,} lines of the log."
-    if Approvals(outbox.ledger).paused:
+    if Approvals(outbound.ledger).paused:
         yield "warning", "The site is paused. `silotune site unpause` ends that."
-    if shutil.disk_usage(outbox.ledger.path).free < _LITTLE_SPACE:
+    if shutil.disk_usage(outbound.ledger.path).free < _LITTLE_SPACE:
         yield "warning", "Its disk has under a gigabyte free. A full disk stops the site."
     if unproved := sorted({*site.policy.mechanisms} & {"none", "weight-noise"}):
         yield "warning", f"The policy permits '{unproved[0]}', under which no budget bounds what leaves."
@@ -90,7 +90,7 @@ def _data(site: Site, folder: Path, name: str) -> _Said:
     task, columns = dataset.mapped_task(), dataset.over(Columns())
     if task is None:
         raise InputError(f"[datasets.{name}] maps no task. Set `text` and `label`, or `prompt` and `response`.")
-    asked = [each.spec for each in Approvals(Outbox.of(site, folder).ledger).all() if each.spec.dataset == name]
+    asked = [each.spec for each in Approvals(OutboundLog.of(site, folder).ledger).all() if each.spec.dataset == name]
     labels = next((spec.labels for spec in reversed(asked) if spec.task == task), list(columns.labels or ()))
     if task == "classification" and not labels:
         # With no job to name the labels, any value will do: the column is read as a group.

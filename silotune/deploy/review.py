@@ -8,7 +8,7 @@ from silotune.io.logs import printable
 from silotune.privacy.approvals import Application, Approvals, State
 from silotune.privacy.budget import Budget, batch_size, lifetime_of
 from silotune.privacy.ledger import Ledger
-from silotune.privacy.policy import admit, release
+from silotune.privacy.policy import admit, score_policy
 from silotune.privacy.statement import guarantee
 from silotune.schema.base import Strict
 from silotune.schema.site import Site
@@ -134,7 +134,7 @@ def _terms(spec: JobSpec, site: Site, ledger: Ledger) -> dict[str, str]:
         if spec.server.secure_sum
         else "which the server sees"
     )
-    scores = _SCORES[release(spec, site)].format(spec.evaluations)
+    scores = _SCORES[score_policy(spec, site)].format(spec.evaluations)
     cost = "No bound. The lifetime budget would no longer hold."
     if budget and account:
         lifetime = lifetime_of(ledger, site, dataset.population)

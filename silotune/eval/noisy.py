@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from silotune.data.record import Example
-from silotune.eval.judge import Judge
+from silotune.eval.evaluator import Evaluator
 from silotune.eval.measures import CLASSES, FLAGS, Tallies, figures
 from silotune.eval.scores import to_scores
 from silotune.io.logs import trace
@@ -34,16 +34,18 @@ def unit_norm(recipe: Recipe, final: bool, labels: Sequence[str]) -> float:
     return math.sqrt(marks + 2 * (1 + len(recipe.evaluation.wanted(final))))
 
 
-def noisy_scores(judge: Judge, weights: Weights, units: Sequence[Unit], plan: Plan, labels: Sequence[str]) -> Scores:
-    """`labels` are those that the site supervises. The data reaches the result only through `plan.release`."""
-    layout = {key: rows.shape[1:] for key, rows in judge.measure(weights, []).tallies.items()}
+def noisy_scores(
+    evaluator: Evaluator, weights: Weights, units: Sequence[Unit], plan: Plan, labels: Sequence[str]
+) -> Scores:
+    """`labels` are those that the site supervises. The data reaches the result only through `plan.add_noise`."""
+    layout = {key: rows.shape[1:] for key, rows in evaluator.measure(weights, []).tallies.items()}
     sizes = [math.prod(shape) for shape in layout.values()]
-    released = plan.release(clipped_total(judge, weights, plan.sample(units), plan, sum(sizes))).double().numpy()
+    released = plan.add_noise(clipped_total(evaluator, weights, plan.sample(units), plan, sum(sizes))).double().numpy()
 
     parts = np.split(released, np.cumsum(sizes)[:-1])
     sums = {key: part.reshape(1, *shape) for (key, shape), part in zip(layout.items(), parts, strict=True)}
     totals = {key: part.clip(min=0) for key, part in sums.items()}
-    everyone = judge.learner.recipe.labels
+    everyone = evaluator.learner.recipe.labels
     if FLAGS in totals:
         totals[FLAGS][:, [label not in labels for label in everyone]] = 0.0
     found = {key: value.clip(max=1.0) for key, value in figures(totals, everyone).items()}
@@ -57,15 +59,15 @@ def noisy_scores(judge: Judge, weights: Weights, units: Sequence[Unit], plan: Pl
     return to_scores(found, everyone).model_copy(update={"noise": noise})
 
 
-def clipped_total(judge: Judge, weights: Weights, units: Sequence[Unit], plan: Plan, size: int) -> torch.Tensor:
+def clipped_total(evaluator: Evaluator, weights: Weights, units: Sequence[Unit], plan: Plan, size: int) -> torch.Tensor:
     def vectors(rows: Sequence[Example]) -> torch.Tensor:
-        return _bounded(judge.measure(weights, rows, every_answer=True).tallies)
+        return _bounded(evaluator.measure(weights, rows, every_answer=True).tallies)
 
     def share(unit: torch.Tensor) -> torch.Tensor:
-        return plan.reduce(unit.mean(0, keepdim=True), torch.ones(1))
+        return plan.clip_and_sum(unit.mean(0, keepdim=True), torch.ones(1))
 
     total = torch.zeros(size, dtype=torch.float64)
-    if not judge.learner.isolated:
+    if not evaluator.learner.isolated:
         for block in vectors([row for unit in units for row in unit]).split(list(map(len, units))) if units else ():
             total += share(block)
         return total

@@ -2,10 +2,10 @@
 
 from silotune.errors import RefusalError
 from silotune.privacy.accounting import Filter
-from silotune.privacy.calibration import Terms, calibrate
+from silotune.privacy.calibration import NoiseCalibration, calibrate
 from silotune.privacy.ledger import Job, Ledger
 from silotune.privacy.plan import Plan
-from silotune.privacy.policy import release
+from silotune.privacy.policy import score_policy
 from silotune.schema.messages import Account, Event
 from silotune.schema.site import Site
 from silotune.schema.spec import JobSpec, Recipe
@@ -21,29 +21,29 @@ def batch_size(spec: Recipe, size: int) -> int:
     return min(spec.training.batch_size or max(1, by_share), size)
 
 
-def propose_terms(spec: JobSpec, site: Site, lifetime: Filter, spent: list[Event]) -> Terms:
+def propose_calibration(spec: JobSpec, site: Site, lifetime: Filter, spent: list[Event]) -> NoiseCalibration:
     size, epsilon = site.datasets[spec.dataset].size, spec.budgets[site.name]
     assert epsilon is not None
     if spec.privacy.mechanism == "powerdp":
         rate = spec.privacy.powerdp.rate
         return calibrate(epsilon, spec.privacy.delta, rate, spec.site_rounds, 1.0, lifetime, spent)
     steps = spec.site_rounds * spec.training.local_steps
-    evaluations = spec.evaluations if release(spec, site) == "noisy" else 0
+    evaluations = spec.evaluations if score_policy(spec, site) == "noisy" else 0
     rate, share = batch_size(spec, size) / size, spec.evaluation.budget_share
     return calibrate(epsilon, spec.privacy.delta, rate, steps, spec.noise_floor, lifetime, spent, evaluations, share)
 
 
-def account(terms: Terms, lifetime: Filter, events: list[Event]) -> Account:
+def account(calibration: NoiseCalibration, lifetime: Filter, events: list[Event]) -> Account:
     return Account(
-        epsilon=terms.filter.epsilon,
-        delta=terms.filter.delta,
-        order=terms.filter.order,
-        sample_rate=terms.sample_rate,
-        noise_multiplier=terms.noise_multiplier,
-        score_noise=terms.score_noise,
+        epsilon=calibration.filter.epsilon,
+        delta=calibration.filter.delta,
+        order=calibration.filter.order,
+        sample_rate=calibration.sample_rate,
+        noise_multiplier=calibration.noise_multiplier,
+        score_noise=calibration.score_noise,
         events=events,
-        budget_used=terms.filter.used(events),
-        lifetime_share=lifetime.used(terms.events),
+        budget_used=calibration.filter.used(events),
+        lifetime_share=lifetime.used(calibration.events),
     )
 
 
@@ -63,7 +63,7 @@ class Budget:
         self._dataset = dataset = site.datasets[spec.dataset]
         self._job = Job(run, spec, dataset.population)
         self._lifetime = lifetime_of(ledger, site, dataset.population)
-        self._terms = ledger.terms(self._job) or propose_terms(
+        self._calibration = ledger.calibration(self._job) or propose_calibration(
             spec, site, self._lifetime, ledger.events(dataset.population)
         )
 
@@ -72,41 +72,43 @@ class Budget:
 
         A round of PowerDP is one step, of whose plan the site does the sampling and the server the rest.
         """
-        terms, privacy = self._terms, self._spec.privacy
+        calibration, privacy = self._calibration, self._spec.privacy
         noise = self._noise(noise_factor)
         releases = 1 if privacy.mechanism == "powerdp" else self._spec.training.local_steps
-        wanted = Event(sample_rate=terms.sample_rate, noise_multiplier=noise, steps=releases)
-        steps = self._ledger.charge(self._job, terms, round_, wanted)
+        wanted = Event(sample_rate=calibration.sample_rate, noise_multiplier=noise, steps=releases)
+        steps = self._ledger.charge(self._job, calibration, round_, wanted)
         if not steps:
             return None
-        return Plan(self._dataset.size, terms.sample_rate, noise, privacy.clip_norm, privacy.max_rows_per_unit, steps)
+        return Plan(
+            self._dataset.size, calibration.sample_rate, noise, privacy.clip_norm, privacy.max_rows_per_unit, steps
+        )
 
     def charge_scores(self, round_: int, norm: float) -> Plan:
         """Pay for one noisy sum over all held-out units, each of which adds a vector no longer than `norm`."""
-        noise = self._terms.score_noise
-        if noise is None or not self._ledger.charge_scores(self._job, self._terms, round_):
+        noise = self._calibration.score_noise
+        if noise is None or not self._ledger.charge_scores(self._job, self._calibration, round_):
             raise RefusalError("evaluation", "The budget for this job's scores is spent. Go on without them.")
         return Plan(1, 1.0, noise, norm, self._spec.privacy.max_rows_per_unit, 1)
 
     def is_spent(self, noise_factor: float) -> bool:
-        return not self._ledger.steps_left(self._job, self._terms, self._noise(noise_factor))
+        return not self._ledger.steps_left(self._job, self._calibration, self._noise(noise_factor))
 
     def account(self) -> Account:
-        return account(self._terms, self._lifetime, self._ledger.events(self._job.population, self._job.run))
+        return account(self._calibration, self._lifetime, self._ledger.events(self._job.population, self._job.run))
 
     def most_of_lifetime(self) -> float:
         """A bound on the share that the job can take, however feedback lowers the noise."""
-        terms, lifetime = self._terms, self._lifetime
+        calibration, lifetime = self._calibration, self._lifetime
         lowest = Event(
-            sample_rate=terms.sample_rate,
-            noise_multiplier=terms.noise_multiplier * self._spec.noise_floor,
-            steps=terms.steps,
+            sample_rate=calibration.sample_rate,
+            noise_multiplier=calibration.noise_multiplier * self._spec.noise_floor,
+            steps=calibration.steps,
         )
-        return min(1.0, lifetime.used([lowest, *terms.scoring(terms.evaluations)]))
+        return min(1.0, lifetime.used([lowest, *calibration.scoring(calibration.evaluations)]))
 
     def _noise(self, factor: float) -> float:
         if self._spec.privacy.mechanism == "powerdp":
-            return self._terms.noise_multiplier
+            return self._calibration.noise_multiplier
         if factor < self._spec.noise_floor:
             raise RefusalError("noise", "The request asks for less noise than the job's floor. Keep to the floor.")
-        return self._terms.noise_multiplier * factor
+        return self._calibration.noise_multiplier * factor

@@ -18,7 +18,7 @@ _AFFORDABLE_AT_FLOOR = 0.25
 
 
 @dataclass(frozen=True)
-class Terms:
+class NoiseCalibration:
     """Fixed before a job's first charge, and kept when it is resumed."""
 
     filter: Filter
@@ -51,7 +51,7 @@ def calibrate(
     spent: Sequence[Event],
     evaluations: int = 0,
     score_share: float = 0.0,
-) -> Terms:
+) -> NoiseCalibration:
     """The least noise at which all the steps pass both the job's filter and what is left of the lifetime's.
 
     With `evaluations`, they get `score_share` of each of the two, and training gets the rest.
@@ -70,20 +70,20 @@ def calibrate(
             f"epsilon {epsilon:g}. Ask for a smaller epsilon, or leave this site out.",
         )
     if not evaluations:
-        return Terms(job, sample_rate, noise, steps)
+        return NoiseCalibration(job, sample_rate, noise, steps)
     rooms = ((job, job.capacity), (lifetime, room))
     score_noise = max(_least_noise(1.0, evaluations, limit.order, score_share * left) for limit, left in rooms)
     if math.isinf(score_noise):
         raise RefusalError("epsilon", "The budget for scores is too small to use. Raise `evaluation.budget_share`.")
-    return Terms(job, sample_rate, noise, steps, score_noise, evaluations)
+    return NoiseCalibration(job, sample_rate, noise, steps, score_noise, evaluations)
 
 
-def job_terms(epsilon: float, delta: float, sample_rate: float, steps: int) -> Terms:
+def job_calibration(epsilon: float, delta: float, sample_rate: float, steps: int) -> NoiseCalibration:
     """The least noise that passes the job's filter, for a party that has no lifetime budget."""
     job, noise = _job_filter(epsilon, delta, sample_rate, steps, 1.0, 1.0)
     if math.isinf(noise):
         raise _unreachable(epsilon, delta, steps)
-    return Terms(job, sample_rate, noise, steps)
+    return NoiseCalibration(job, sample_rate, noise, steps)
 
 
 def _unreachable(epsilon: float, delta: float, steps: int) -> RefusalError:

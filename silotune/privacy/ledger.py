@@ -8,7 +8,7 @@ from pathlib import Path
 
 from silotune.errors import InputError, RefusalError
 from silotune.privacy.accounting import Filter, lifetime_filter, merged
-from silotune.privacy.calibration import Terms
+from silotune.privacy.calibration import NoiseCalibration
 from silotune.schema.evidence import Spending
 from silotune.schema.messages import Event
 from silotune.schema.site import Participation
@@ -97,10 +97,10 @@ class Ledger:
         with self.transaction() as db:
             return {name for (name,) in db.execute("SELECT DISTINCT population FROM events WHERE steps > 0")}
 
-    def terms(self, job: Job) -> Terms | None:
-        """The terms of a job that has been charged before."""
+    def calibration(self, job: Job) -> NoiseCalibration | None:
+        """The calibration of a job that has been charged before."""
         with self.transaction() as db:
-            return _terms(db, job)
+            return _calibration(db, job)
 
     def job_filter(self, run: str) -> Filter | None:
         with self.transaction() as db:
@@ -112,32 +112,32 @@ class Ledger:
         with self.transaction() as db:
             return merged(_events(db, population, run))
 
-    def steps_left(self, job: Job, terms: Terms, noise_multiplier: float) -> int:
+    def steps_left(self, job: Job, calibration: NoiseCalibration, noise_multiplier: float) -> int:
         with self.transaction() as db:
-            return _steps_left(db, job, terms, noise_multiplier)
+            return _steps_left(db, job, calibration, noise_multiplier)
 
-    def charge(self, job: Job, terms: Terms, round_: int, wanted: Event) -> int:
-        """Charge as many wanted steps as the terms and both filters allow; return that number once it is on disk."""
+    def charge(self, job: Job, calibration: NoiseCalibration, round_: int, wanted: Event) -> int:
+        """Charge as many of the wanted steps as are left, and return their number once it is on disk."""
         with self.transaction() as db:
-            _hold(db, job, terms)
-            if wanted.sample_rate != terms.sample_rate:
-                raise ValueError("A job is charged at the sample rate of its terms.")
-            steps = min(wanted.steps, _steps_left(db, job, terms, wanted.noise_multiplier))
+            _hold(db, job, calibration)
+            if wanted.sample_rate != calibration.sample_rate:
+                raise ValueError("A job is charged at the sample rate of its calibration.")
+            steps = min(wanted.steps, _steps_left(db, job, calibration, wanted.noise_multiplier))
             if steps:
                 _add_event(
                     db, job, round_, job.spec.privacy.mechanism, wanted.sample_rate, wanted.noise_multiplier, steps
                 )
         return steps
 
-    def charge_scores(self, job: Job, terms: Terms, round_: int) -> bool:
-        """Charge one noisy evaluation, if the terms and both filters allow it."""
+    def charge_scores(self, job: Job, calibration: NoiseCalibration, round_: int) -> bool:
+        """Charge one noisy evaluation, if the calibration and both filters allow it."""
         with self.transaction() as db:
-            _hold(db, job, terms)
-            noise = terms.score_noise
+            _hold(db, job, calibration)
+            noise = calibration.score_noise
             if (
                 noise is None
-                or _taken(db, job, "scores") >= terms.evaluations
-                or not _admitted(db, job, terms, 1.0, noise)
+                or _taken(db, job, "scores") >= calibration.evaluations
+                or not _admitted(db, job, calibration, 1.0, noise)
             ):
                 return False
             _add_event(db, job, round_, "scores", 1.0, noise, 1)
@@ -191,7 +191,7 @@ class Ledger:
                     for statement in _FROM_1_TO_2:
                         db.execute(statement)
                 elif version != FORMAT:
-                    raise sqlite3.DatabaseError(f"its format is {version}, and this release reads {FORMAT}")
+                    raise sqlite3.DatabaseError(f"its format is {version}, and this version reads {FORMAT}")
                 yield db
                 db.execute("COMMIT")
         except sqlite3.Error as error:
@@ -220,13 +220,13 @@ def _lifetime(db: sqlite3.Connection, population: str) -> Filter:
     return Filter(*db.execute(query, (population,)).fetchone())
 
 
-def _terms(db: sqlite3.Connection, job: Job) -> Terms | None:
+def _calibration(db: sqlite3.Connection, job: Job) -> NoiseCalibration | None:
     row = db.execute("SELECT * FROM jobs WHERE run = ?", (job.run,)).fetchone()
     if row is None:
         return None
     if Job(row[0], JobSpec.model_validate_json(row[1]), row[2]) != job:
         raise RefusalError("job", "This run began with other settings, and a run cannot change. Start a new one.")
-    return Terms(Filter(*row[3:6]), *row[6:])
+    return NoiseCalibration(Filter(*row[3:6]), *row[6:])
 
 
 def _events(db: sqlite3.Connection, population: str, run: str | None) -> list[Event]:
@@ -239,15 +239,15 @@ def _events(db: sqlite3.Connection, population: str, run: str | None) -> list[Ev
     return [Event(sample_rate=rate, noise_multiplier=noise, steps=steps) for rate, noise, steps in rows]
 
 
-def _hold(db: sqlite3.Connection, job: Job, terms: Terms) -> None:
-    """Fix a job's terms at its first charge."""
-    held = _terms(db, job)
+def _hold(db: sqlite3.Connection, job: Job, calibration: NoiseCalibration) -> None:
+    """Fix a job's calibration at its first charge."""
+    held = _calibration(db, job)
     if held is None:
-        limit, *planned = astuple(terms)
+        limit, *planned = astuple(calibration)
         row = (job.run, job.spec.model_dump_json(), job.population, *limit, *planned)
         db.execute("INSERT INTO jobs VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", row)
-    elif held != terms:
-        raise RefusalError("job", "The job's terms changed while it was running. Send the round again.")
+    elif held != calibration:
+        raise RefusalError("job", "The job's calibration changed while it was running. Send the round again.")
 
 
 def _taken(db: sqlite3.Connection, job: Job, mechanism: str) -> int:
@@ -255,18 +255,23 @@ def _taken(db: sqlite3.Connection, job: Job, mechanism: str) -> int:
     return db.execute(query, (job.run, mechanism)).fetchone()[0]
 
 
-def _steps_left(db: sqlite3.Connection, job: Job, terms: Terms, noise_multiplier: float) -> int:
+def _steps_left(db: sqlite3.Connection, job: Job, calibration: NoiseCalibration, noise_multiplier: float) -> int:
     """Training leaves room for the evaluations that are still to come."""
-    reserved = terms.scoring(terms.evaluations - _taken(db, job, "scores"))
-    admitted = _admitted(db, job, terms, terms.sample_rate, noise_multiplier, reserved)
-    return min(terms.steps - _taken(db, job, job.spec.privacy.mechanism), admitted)
+    reserved = calibration.scoring(calibration.evaluations - _taken(db, job, "scores"))
+    admitted = _admitted(db, job, calibration, calibration.sample_rate, noise_multiplier, reserved)
+    return min(calibration.steps - _taken(db, job, job.spec.privacy.mechanism), admitted)
 
 
 def _admitted(
-    db: sqlite3.Connection, job: Job, terms: Terms, rate: float, noise: float, reserved: Sequence[Event] = ()
+    db: sqlite3.Connection,
+    job: Job,
+    calibration: NoiseCalibration,
+    rate: float,
+    noise: float,
+    reserved: Sequence[Event] = (),
 ) -> int:
     """How many more such releases both filters admit."""
-    filters = ((terms.filter, job.run), (_lifetime(db, job.population), None))
+    filters = ((calibration.filter, job.run), (_lifetime(db, job.population), None))
     return min(limit.steps_left([*_events(db, job.population, run), *reserved], rate, noise) for limit, run in filters)
 
 

@@ -20,7 +20,7 @@ GRID = 1024
 class Plan:
     """Each step is one Poisson-subsampled Gaussian release, for adding or removing one unit.
 
-    A step is `sample`, then `reduce` over each sampled unit's gradient exactly once, then `release` of the total.
+    A step is `sample`, then `clip_and_sum` over each sampled unit's gradient exactly once, then `add_noise`.
     No field may depend on the data.
     """
 
@@ -55,11 +55,11 @@ class Plan:
         taken = (self.stream.uniform(len(units)) <= self.sample_rate).nonzero().flatten().tolist()
         return [self._cap(units[index]) for index in taken]
 
-    def reduce(self, gradients: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    def clip_and_sum(self, gradients: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """The sum of some units' gradients, each clipped and then multiplied by its weight, at most 1."""
         return clipped_sum(gradients, self.clip_norm, weights)
 
-    def release(self, total: torch.Tensor) -> torch.Tensor:
+    def add_noise(self, total: torch.Tensor) -> torch.Tensor:
         """The noisy mean, in fp32. An empty batch has a total of zero and gets the same noise.
 
         The last bits of a floating-point sum depend on what was added: in fp32 they show whether the total was zero.

@@ -2,7 +2,7 @@
 
 from silotune.errors import RefusalError
 from silotune.schema.job import sites_per_round
-from silotune.schema.settings import Release
+from silotune.schema.settings import ScorePolicy
 from silotune.schema.site import Dataset, Site
 from silotune.schema.spec import JobSpec
 
@@ -39,7 +39,7 @@ def admit(spec: JobSpec, site: Site) -> Dataset:
         ("max_steps", "number of steps", spec.site_rounds * spec.training.local_steps, policy.max_steps),
         ("max_length", "max_length", spec.training.max_length, policy.max_length),
     ]
-    if release(spec, site) != "none" and spec.evaluation.wanted():
+    if score_policy(spec, site) != "none" and spec.evaluation.wanted():
         limits.append(("max_length", "max_new_tokens", spec.evaluation.max_new_tokens, policy.max_length))
         for scorer in spec.evaluation.scorers().values():
             if scorer not in policy.scorers:
@@ -57,7 +57,7 @@ def admit(spec: JobSpec, site: Site) -> Dataset:
     return dataset
 
 
-def release(spec: JobSpec, site: Site) -> Release:
+def score_policy(spec: JobSpec, site: Site) -> ScorePolicy:
     """How scores leave the site in this job. Noisy ones need a budget to be charged to."""
     unaccounted = site.policy.evaluation == "noisy" and spec.privacy.mechanism != "dp-sgd"
     return "none" if unaccounted or site.datasets[spec.dataset].test is None else site.policy.evaluation

@@ -83,7 +83,7 @@ class ServerPlan:
 
         def release(values: np.ndarray) -> np.ndarray:
             flat = torch.from_numpy(np.array(values, dtype=np.float64).ravel())
-            return gaussian.release(flat).double().numpy().reshape(values.shape)
+            return gaussian.add_noise(flat).double().numpy().reshape(values.shape)
 
         return release
 

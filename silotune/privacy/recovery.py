@@ -7,17 +7,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from silotune.privacy.ledger import Ledger, count_charges, spending
-from silotune.privacy.outbox import Head, Outbox, adopt
+from silotune.privacy.outbound_log import Head, OutboundLog, adopt
 from silotune.schema.evidence import Sent, Spending
 from silotune.schema.messages import Event
 
 _RECOVERED = "recovered"
 
 
-def catch_up_with_log(outbox: Outbox) -> int:
+def catch_up_with_log(outbound: OutboundLog) -> int:
     """Returns how many charges the ledger had lost."""
-    with outbox.ledger.transaction() as db:
-        ahead = outbox.ahead(db)
+    with outbound.ledger.transaction() as db:
+        ahead = outbound.ahead(db)
         for entry, head in ahead:
             adopt(db, entry, head)
         return _recover_from(db, [entry for entry, _ in ahead])
@@ -28,19 +28,19 @@ def catch_up_with_record(ledger: Ledger, runs: Mapping[str, Spending], charges: 
         return _recover(db, runs, charges)
 
 
-def start_new_log(outbox: Outbox, aside: Path) -> int:
+def start_new_log(outbound: OutboundLog, aside: Path) -> int:
     """The first line says that there was a break, and holds the hash at which the lost log should have ended.
 
     Any line of the old log that can still be read counts, chained or not. Returns how many charges those added.
     """
-    with outbox.ledger.transaction() as db:
-        added = _recover_from(db, list(_legible(outbox.path)))
+    with outbound.ledger.transaction() as db:
+        added = _recover_from(db, list(_legible(outbound.path)))
         _end_runs(db, ())
-    with outbox.ledger.transaction() as db:
+    with outbound.ledger.transaction() as db:
         (lost,) = db.execute("SELECT log_hash FROM site").fetchone()
-        if outbox.path.exists():
-            outbox.path.rename(aside)
-        outbox.append(db, Head(), kind="break", digest=lost, charges=count_charges(db))
+        if outbound.path.exists():
+            outbound.path.rename(aside)
+        outbound.append(db, Head(), kind="break", digest=lost, charges=count_charges(db))
     return added
 
 
@@ -88,7 +88,7 @@ def _recover(db: sqlite3.Connection, runs: Mapping[str, Spending], charges: int)
 
 
 def _end_runs(db: sqlite3.Connection, others: Iterable[str]) -> None:
-    """Their terms, stored replies and mask labels may be lost, so none can safely go on."""
+    """Their calibration, stored replies and mask labels may be lost, so none can safely go on."""
     db.executemany("INSERT OR IGNORE INTO runs VALUES (?, '', NULL)", [(run,) for run in others])
     db.execute("UPDATE runs SET ended = 'restored' WHERE ended IS NULL")
     db.execute("UPDATE approvals SET state = 'waiting' WHERE state = 'approved'")

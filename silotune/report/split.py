@@ -94,7 +94,7 @@ def split_report(summary: SplitSummary, attacks: Attacks | None) -> str:
     training = Section(
         "Training",
         [
-            ("Work", f"{summary.rows:,} rows, {progress.step:,} steps, {progress.seconds:,.0f} seconds."),
+            ("RequestHandler", f"{summary.rows:,} rows, {progress.step:,} steps, {progress.seconds:,.0f} seconds."),
             ("Traffic", f"{decimal(progress.traffic.bytes_up)} sent, {decimal(progress.traffic.bytes_down)} received."),
         ],
         [_loss_chart(progress.losses)] if progress.losses else [],

@@ -8,7 +8,7 @@ from flwr.app import Context, RecordDict
 from flwr.common.constant import SUPERLINK_NODE_ID
 
 from silotune.client_app.app import app as client_app
-from silotune.client_app.holdings import keeping_data
+from silotune.client_app.dataset import keeping_data
 from silotune.errors import InputError
 from silotune.runtime.grid import RUN_ID, LocalGrid, identity
 from silotune.server_app.app import app as server_app

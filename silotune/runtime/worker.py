@@ -37,7 +37,7 @@ from flwr.supercore.task_identity import TaskIdentity
 from flwr.supernode.runtime.run_clientapp import push_message
 
 from silotune.client_app.app import HANDLED, app, decline
-from silotune.client_app.holdings import keeping_data
+from silotune.client_app.dataset import keeping_data
 from silotune.io.logs import trace
 
 log = logging.getLogger("silotune.worker")

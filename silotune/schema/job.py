@@ -11,7 +11,7 @@ from silotune.schema.base import Count, Epsilon, Name, Strict
 from silotune.schema.columns import Columns, Split
 from silotune.schema.combinations import conflict
 from silotune.schema.metrics import Metric, metrics_of
-from silotune.schema.settings import FROZEN_A, Compute, Feedback, Release, Strategy
+from silotune.schema.settings import FROZEN_A, Compute, Feedback, ScorePolicy, Strategy
 from silotune.schema.spec import JobSpec, Recipe
 from silotune.schema.study import Compare
 
@@ -28,7 +28,7 @@ class JobSite(Columns):
     domain: Name | None = Field(None, description="Takes the budget from `[domains.NAME]`.")
     size: Count | None = Field(None, description="Declared number of units; the true count if unset.")
     lifetime_epsilon: Epsilon | None = Field(None, description="Simulated lifetime budget; the job's if unset.")
-    release: Release = Field("releasable", description="Simulated `policy.evaluation`: how scores leave the site.")
+    release: ScorePolicy = Field("releasable", description="Simulated `policy.evaluation`: how scores leave the site.")
     max_train_units: Count | None = Field(None, description="Train on a seeded subset of this many units.")
     max_test_units: Count | None = Field(None, description="Evaluate on a seeded subset of this many units.")
 

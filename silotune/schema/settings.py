@@ -9,7 +9,7 @@ from silotune.schema.metrics import Metric
 
 Mechanism = Literal["dp-sgd", "powerdp", "weight-noise", "none"]
 Strategy = Literal["domain-dp-fedavg", "fedavg", "fedpower", "ffa-lora", "fedsvd"]
-Release = Literal["none", "noisy", "releasable"]
+ScorePolicy = Literal["none", "noisy", "releasable"]
 Scale = Annotated[float, Field(ge=0.01, le=100)]
 Rate = Annotated[float, Field(gt=0, le=1000)]
 Norm = Annotated[float, Field(ge=1e-6, le=1e6)]

@@ -11,7 +11,7 @@ from silotune.schema.base import Count, Delta, Epsilon, Name, Strict
 from silotune.schema.columns import Columns
 from silotune.schema.deployment import Address
 from silotune.schema.messages import RosterKey
-from silotune.schema.settings import Compute, Mechanism, Release
+from silotune.schema.settings import Compute, Mechanism, ScorePolicy
 from silotune.schema.spec import JobSpec
 
 
@@ -40,7 +40,7 @@ class Policy(Strict):
     mechanisms: list[Mechanism] = Field(
         ["dp-sgd"], description="`powerdp` trusts the server. `weight-noise` and `none` void the guarantee."
     )
-    evaluation: Release = Field(
+    evaluation: ScorePolicy = Field(
         "none",
         description="Scores on the held-out file: `noisy` ones are charged; `releasable` ones are exact and uncovered.",
     )

@@ -14,11 +14,11 @@ from silotune.protocol.records import Records
 from silotune.schema.deployment import RECORDS
 from silotune.schema.run import Summary
 from silotune.server_app.asking import ask
-from silotune.server_app.conduct import Run
 from silotune.server_app.demo import write_demo
 from silotune.server_app.folder import DEMO_DATA, RunFolder
 from silotune.server_app.jobs import at_real_sites, load_job
 from silotune.server_app.lines import LineWatcher, closing_lines
+from silotune.server_app.runner import Run
 from silotune.server_app.setup import Setup, prepare
 
 app = ServerApp()
@@ -62,7 +62,7 @@ def _run(grid: Grid, setup: Setup, folder: RunFolder, resume: bool) -> Summary:
         summary = load_json(folder.summary, Summary) if folder.summary.exists() else None
         records = Records(None if manifest.simulated else _shared_records(grid) or folder.path / "records")
         if summary is None or summary.status != "completed":
-            return Run(grid, setup, folder, manifest, records).conduct()
+            return Run(grid, setup, folder, manifest, records).run()
         return Run(grid, setup, folder, manifest, records).deliver_again(summary) if summary.undelivered else summary
 
 

@@ -11,14 +11,14 @@ from silotune.data.canaries import in_tokens, make_canaries
 from silotune.errors import InputError, RefusalError
 from silotune.eval.scorers import load_scorers
 from silotune.privacy.accounting import lifetime_filter
-from silotune.privacy.budget import account, propose_terms
-from silotune.privacy.policy import admit, release
+from silotune.privacy.budget import account, propose_calibration
+from silotune.privacy.policy import admit, score_policy
 from silotune.schema.job import Job
 from silotune.schema.messages import Account
 from silotune.schema.site import Site
 from silotune.schema.spec import JobSpec
-from silotune.server_app.board import check_tensorboard
 from silotune.server_app.simulation import POPULATION, Simulation, is_simulated, simulate
+from silotune.server_app.tensorboard import check_tensorboard
 from silotune.server_app.validation import Validator
 from silotune.training.adapter import INFO, find_adapter, load_info, load_weights
 from silotune.training.architecture import Architecture, Weights
@@ -50,7 +50,7 @@ class Setup:
         """A scorer that cannot load should say so before there is a run."""
         if self.validator:
             self.validator.scorers()
-        if for_sites and any(release(self.spec, site) != "none" for site in self.simulation.sites.values()):
+        if for_sites and any(score_policy(self.spec, site) != "none" for site in self.simulation.sites.values()):
             load_scorers(self.spec.evaluation, True, self.job.scorer_paths, choose_device(self.job.compute))
 
 
@@ -92,7 +92,7 @@ def _rehearse(spec: JobSpec, site: Site) -> Account | None:
             return None
         population = site.populations[POPULATION]
         lifetime = lifetime_filter(population.epsilon, population.delta)
-        return account(propose_terms(spec, site, lifetime, []), lifetime, [])
+        return account(propose_calibration(spec, site, lifetime, []), lifetime, [])
     except RefusalError as refusal:
         raise InputError(f"Site '{site.name}': {refusal}") from None
 

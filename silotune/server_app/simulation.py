@@ -13,7 +13,7 @@ from silotune.schema.audit import Canaries
 from silotune.schema.job import POOLED, Job
 from silotune.schema.run import SharedRecords
 from silotune.schema.site import Dataset, Policy, Population, RowSelection, Site
-from silotune.server_app.shares import Share, read_shares
+from silotune.server_app.partitions import Partition, read_partitions
 
 log = logging.getLogger(__name__)
 
@@ -39,15 +39,17 @@ def simulate(job: Job) -> Simulation:
     """Empty where the sites are real."""
     if not is_simulated(job):
         return Simulation()
-    shares, digests = read_shares(job)
+    partitions, digests = read_partitions(job)
     if job.only_site:
-        if job.only_site not in shares:
-            raise InputError(f"`only_site` is '{job.only_site}', which is no site. Choose from {list(shares)[:10]}.")
-        shares = {job.only_site: shares[job.only_site]}
-    _check(job, shares)
-    simulation = Simulation(digests=digests, shared=[] if job.pooled else _shared(job, shares))
-    simulation.held_out = {name: share.test for name, share in shares.items() if share.test}
-    held = {POOLED: shares} if job.pooled else {name: {name: share} for name, share in shares.items()}
+        if job.only_site not in partitions:
+            raise InputError(
+                f"`only_site` is '{job.only_site}', which is no site. Choose from {list(partitions)[:10]}."
+            )
+        partitions = {job.only_site: partitions[job.only_site]}
+    _check(job, partitions)
+    simulation = Simulation(digests=digests, shared=[] if job.pooled else _shared(job, partitions))
+    simulation.held_out = {name: part.test for name, part in partitions.items() if part.test}
+    held = {POOLED: partitions} if job.pooled else {name: {name: part} for name, part in partitions.items()}
     for name, parts in held.items():
         simulation.sites[name] = _site(job, name, parts)
         simulation.rows[name] = {
@@ -57,22 +59,22 @@ def simulate(job: Job) -> Simulation:
     return simulation
 
 
-def _check(job: Job, shares: dict[str, Share]) -> None:
+def _check(job: Job, partitions: dict[str, Partition]) -> None:
     feedback = job.feedback
-    grouped = any(share.columns.group for share in shares.values())
+    grouped = any(part.columns.group for part in partitions.values())
     if feedback and (feedback.source, feedback.over) == ("sites", "groups") and not grouped:
         raise InputError("[feedback] over groups needs a column of them. Set `group` under [data].")
-    for name, share in shares.items():
-        if share.columns.unit and (both := {r.unit for r in share.train} & {r.unit for r in share.test}):
+    for name, part in partitions.items():
+        if part.columns.unit and (both := {r.unit for r in part.train} & {r.unit for r in part.test}):
             log.warning(
                 "Site '%s' has %d units in both its files. Its scores are flattered, and expose them.", name, len(both)
             )
 
 
-def _shared(job: Job, shares: dict[str, Share]) -> list[SharedRecords]:
-    derived = [name for name, share in shares.items() if share.columns.unit_pattern]
+def _shared(job: Job, partitions: dict[str, Partition]) -> list[SharedRecords]:
+    derived = [name for name, part in partitions.items() if part.columns.unit_pattern]
     found = []
-    for names, count in shared_records({name: share.train for name, share in shares.items()}, derived).items():
+    for names, count in shared_records({name: part.train for name, part in partitions.items()}, derived).items():
         epsilon, delta = at_several_sites(job.privacy, [job.budget(name) or 0.0 for name in names]) or (None, None)
         found.append(SharedRecords(sites=list(names), count=count, epsilon=epsilon, delta=delta))
     return found
@@ -89,7 +91,7 @@ def _canaries(job: Job, name: str) -> Canaries | None:
     return Canaries(**job.canaries.model_dump() | {"seed": zlib.crc32(f"{job.canaries.seed}:{name}".encode())})
 
 
-def _site(job: Job, name: str, parts: dict[str, Share]) -> Site:
+def _site(job: Job, name: str, parts: dict[str, Partition]) -> Site:
     """The policy is the strictest that admits the job, except where the operator's holding the data makes
     strictness pointless: scores may leave, and the server is trusted not to craft its weights.
 

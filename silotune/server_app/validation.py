@@ -4,12 +4,12 @@ from silotune.data.partition import take_units
 from silotune.data.readers.table import read_table
 from silotune.data.records import to_records
 from silotune.errors import InputError
-from silotune.eval.judge import AnswerCache, Judge
+from silotune.eval.evaluator import AnswerCache, Evaluator
 from silotune.eval.scorers import Scorer, load_scorers
 from silotune.eval.scores import score
 from silotune.schema.job import Job, Validation
 from silotune.schema.metrics import Scores, main_metric
-from silotune.server_app.shares import check_groups
+from silotune.server_app.partitions import check_groups
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.backbone import load_backbone
 from silotune.training.cache import FrozenCache
@@ -42,5 +42,5 @@ class Validator:
 
     def score(self, weights: Weights, *, final: bool = False) -> Scores:
         learner = Learner(load_backbone(self._architecture, self._job.compute), self._job, self._cache)
-        measures = Judge(learner, self.scorers(final), self._answers).measure(weights, self._examples)
+        measures = Evaluator(learner, self.scorers(final), self._answers).measure(weights, self._examples)
         return score(measures, "validation", intervals=final)

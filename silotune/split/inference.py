@@ -10,7 +10,7 @@ from transformers import DynamicCache
 
 from silotune.data.partition import spread_over_units
 from silotune.data.record import Example, Record
-from silotune.eval.judge import Judge
+from silotune.eval.evaluator import Evaluator
 from silotune.eval.measures import CLASSES, Measures, multi_label, single_label
 from silotune.eval.scorers import Scorer
 from silotune.split import trunk_pb2 as pb
@@ -38,7 +38,7 @@ def generate(client: Client, records: Sequence[Record], max_new_tokens: int) -> 
     return [(str(found[prompt][0]).strip(), found[prompt][1]) for prompt in prompts]
 
 
-class SplitJudge(Judge):
+class SplitEvaluator(Evaluator):
     """The project's measures, of a model whose trunk is elsewhere."""
 
     def __init__(self, client: Client, scorers: Mapping[str, Scorer]) -> None:

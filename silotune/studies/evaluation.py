@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from silotune.data.record import Record
 from silotune.errors import InputError
+from silotune.eval.evaluator import AnswerCache, Evaluator
 from silotune.eval.fairness import by_group, spreads
-from silotune.eval.judge import AnswerCache, Judge
 from silotune.eval.measures import Measures
 from silotune.eval.scorers import load_scorers
 from silotune.eval.scores import score
@@ -36,7 +36,7 @@ class Examiner:
         job, architecture = self._job, Architecture.of(self._job)
         examples = [example for example in architecture.encoder(job.training).encode(records) if example]
         learner = Learner(load_backbone(architecture, job.compute), job, shared_cache(architecture, job.compute))
-        return Judge(learner, self._scorers, self._answers).measure(weights, examples)
+        return Evaluator(learner, self._scorers, self._answers).measure(weights, examples)
 
     def evaluation(self, measures: Mapping[str, Measures]) -> Evaluation:
         scoring = self._job.evaluation

@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from silotune.errors import InputError
-from silotune.eval.judge import Judge
+from silotune.eval.evaluator import Evaluator
 from silotune.eval.measures import by_frequency
 from silotune.eval.scorers import load_scorers
 from silotune.eval.scores import resample, score
@@ -85,8 +85,8 @@ def compare_here(subject: Subject, recipe: Recipe, folder: Path) -> OwnCompariso
     arms = {"base": start, "local": fit("local", start, alone), "federated": federated}
     arms["tuned"] = fit("tuned", federated, alone.model_copy(update=gentle))
     watcher().comparing("Scoring")
-    judge = Judge(Learner(backbone, alone, cache), scorers)
-    measures = {name: judge.measure(weights, held_out) for name, weights in arms.items()}
+    evaluator = Evaluator(Learner(backbone, alone, cache), scorers)
+    measures = {name: evaluator.measure(weights, held_out) for name, weights in arms.items()}
     if recipe.task != "generation":
         measures["base"] = by_frequency(measures["base"])
     metric = main_metric(recipe.task)

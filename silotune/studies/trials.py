@@ -23,7 +23,7 @@ from silotune.server_app.folder import RunFolder
 from silotune.server_app.jobs import job_toml
 from silotune.server_app.setup import prepare
 from silotune.studies.arms import ArmPlan, alone_at
-from silotune.studies.audits.conduct import run_audit, save_in_run
+from silotune.studies.audits.runner import run_audit, save_in_run
 from silotune.studies.audits.subject import of_simulation
 from silotune.studies.evaluation import Examiner, held_out
 from silotune.training.adapter import load_weights

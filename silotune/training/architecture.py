@@ -16,7 +16,7 @@ from silotune.schema.columns import Task
 from silotune.schema.settings import Scales, Training
 from silotune.schema.spec import Recipe
 from silotune.training import hub
-from silotune.training.fixed import APPENDS_POOLING, fixed_modules, fixed_weights, pooling_layer
+from silotune.training.pooling import APPENDS_POOLING, fixed_modules, fixed_weights, pooling_layer
 from silotune.training.stacks.bert import ENCODERS
 
 Weights = dict[str, np.ndarray]

@@ -13,8 +13,8 @@ from silotune.io.extras import require_extra
 from silotune.schema.settings import Compute
 from silotune.training import hub
 from silotune.training.architecture import Architecture
-from silotune.training.fixed import pooling_layer
-from silotune.training.lora import LoraLinear, Switchboard
+from silotune.training.lora import AdapterContext, LoraLinear
+from silotune.training.pooling import pooling_layer
 
 
 def load_frozen(architecture: Architecture, dtype: torch.dtype, **options: Any) -> Any:
@@ -36,7 +36,7 @@ def load_frozen(architecture: Architecture, dtype: torch.dtype, **options: Any) 
 
 
 def assemble(
-    architecture: Architecture, compute: Compute, device: torch.device, dtype: torch.dtype, board: Switchboard
+    architecture: Architecture, compute: Compute, device: torch.device, dtype: torch.dtype, context: AdapterContext
 ) -> Any:
     if architecture.full and compute.quantize != "none":
         raise InputError('Quantised weights cannot be trained. Remove `compute.quantize`, or use mode = "lora".')
@@ -47,7 +47,7 @@ def assemble(
         model.set_submodule(architecture.head, torch.nn.Identity())
     adapters = [slot for slot in architecture.slots if slot.kind in ("a", "b")]
     for a, b in zip(adapters[::2], adapters[1::2], strict=True):
-        model.set_submodule(a.module, LoraLinear(model.get_submodule(a.module), a, b, architecture.scaling, board))
+        model.set_submodule(a.module, LoraLinear(model.get_submodule(a.module), a, b, architecture.scaling, context))
     return model if options else model.to(device)
 
 

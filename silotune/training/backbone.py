@@ -19,7 +19,7 @@ from silotune.training.architecture import Architecture
 from silotune.training.assembly import assemble, checkpoint_layers
 from silotune.training.cache import FrozenCache
 from silotune.training.full import OwnWeights
-from silotune.training.lora import Switchboard
+from silotune.training.lora import AdapterContext
 from silotune.training.packing import MicroBatch, pads, spans
 from silotune.training.stacks import Stack, stack_for
 from silotune.training.weights import view
@@ -39,8 +39,8 @@ class Backbone:
         self._mixed = asked != self.dtype
         width = getattr(architecture.config.get_text_config(), "hidden_size", 1) * architecture.depth
         self.max_tokens = hardware.choose_tokens(compute, self.device, width)
-        self.board = Switchboard(self.device)
-        self.model = assemble(architecture, compute, self.device, self.dtype, self.board)
+        self.context = AdapterContext(self.device)
+        self.model = assemble(architecture, compute, self.device, self.dtype, self.context)
         self.own = OwnWeights(self.model, architecture) if architecture.full else None
         self._checkpointing = compute.checkpointing
         self.stack: Stack | None = stack_for(self.model, architecture.mean_pooling)
@@ -56,7 +56,7 @@ class Backbone:
     def adapted(self, flat: torch.Tensor) -> Iterator[None]:
         """Apply the adapters in a flat vector of trainable weights."""
         cast = flat.to(self.device, self.dtype)
-        self.board.tensors = {slot.name: view(cast, slot) for slot in self.architecture.slots}
+        self.context.tensors = {slot.name: view(cast, slot) for slot in self.architecture.slots}
         try:
             if self.own:
                 self.own.change(cast)
@@ -64,7 +64,7 @@ class Backbone:
         finally:
             if self.own:
                 self.own.change(None)
-            self.board.tensors, self.board.gradients = {}, None
+            self.context.tensors, self.context.gradients = {}, None
 
     def mixed_precision(self) -> torch.autocast:
         """For full fine-tuning, where bf16 is asked for: products in that, and weights and their gradients in fp32."""

@@ -105,7 +105,7 @@ class Classifier:
         with backbone.adapted(flat), torch.enable_grad():
             for example in backbone.probe:
                 batch = backbone.batch([example])
-                backbone.board.gradients = into = RowGradients(
+                backbone.context.gradients = into = RowGradients(
                     flat.new_empty(1, len(flat)), batch.runs, defaultdict(lambda: 1.0)
                 )
                 inputs = self._inputs(batch, None)

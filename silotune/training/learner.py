@@ -78,7 +78,7 @@ class Learner:
         with backbone.adapted(flat):
             for span in spans:
                 batch = backbone.batch(rows[span])
-                backbone.board.gradients = into = RowGradients(buffer[: len(batch)], batch.runs, factors)
+                backbone.context.gradients = into = RowGradients(buffer[: len(batch)], batch.runs, factors)
                 self._backward(flat, batch, shares[span], into)
                 gradients = into.finish(self.architecture.slots)
 

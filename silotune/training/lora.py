@@ -52,7 +52,7 @@ class RowGradients:
         return self.matrix
 
 
-class Switchboard:
+class AdapterContext:
     """What all the LoRA layers of a backbone currently use. Empty between calls, so a shared backbone holds nothing."""
 
     def __init__(self, device: torch.device) -> None:
@@ -63,10 +63,10 @@ class Switchboard:
 
 
 class LoraLinear(torch.nn.Module):
-    def __init__(self, base: torch.nn.Module, a: Slot, b: Slot, scaling: float, board: Switchboard) -> None:
+    def __init__(self, base: torch.nn.Module, a: Slot, b: Slot, scaling: float, context: AdapterContext) -> None:
         super().__init__()
         self.base: Any = base
-        self.a, self.b, self.scaling, self.board = a, b, scaling, board
+        self.a, self.b, self.scaling, self.context = a, b, scaling, context
 
     @property
     def weight(self) -> torch.Tensor:
@@ -88,9 +88,9 @@ class LoraLinear(torch.nn.Module):
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         if inputs.ndim != 2:
             return self.forward(inputs.reshape(-1, inputs.shape[-1])).view(*inputs.shape[:-1], self.b.shape[0])
-        if not self.board.tensors:
+        if not self.context.tensors:
             return linear(inputs, self.dense_weight(inputs.dtype), self.bias)
-        return _Lora.apply(inputs, self.board.anchor, self)
+        return _Lora.apply(inputs, self.context.anchor, self)
 
 
 class _Lora(torch.autograd.Function):
@@ -98,7 +98,7 @@ class _Lora(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, inputs: torch.Tensor, anchor: torch.Tensor, layer: LoraLinear) -> torch.Tensor:
-        tensors = layer.board.tensors
+        tensors = layer.context.tensors
         low = linear(inputs, tensors[layer.a.name])
         ctx.layer = layer
         ctx.save_for_backward(inputs, low)
@@ -108,7 +108,7 @@ class _Lora(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: torch.Tensor) -> tuple[torch.Tensor | None, None, None]:
         layer = ctx.layer
-        tensors, gradients = layer.board.tensors, layer.board.gradients
+        tensors, gradients = layer.context.tensors, layer.context.gradients
         inputs, low = ctx.saved_tensors
         upstream = upstream.contiguous()
         back = linear(upstream, tensors[layer.b.name])

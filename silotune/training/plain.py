@@ -31,11 +31,11 @@ class PlainPlan:
         chooser = np.random.default_rng([*self._seed, epoch, index + 1])
         return [self._cap(units[i], chooser) for i in order[index * self._batch_size : (index + 1) * self._batch_size]]
 
-    def reduce(self, gradients: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+    def clip_and_sum(self, gradients: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
         """May overwrite `gradients`, which for a whole model are dear to copy."""
         return gradients[0].mul_(weights) if len(gradients) == 1 else weights @ gradients
 
-    def release(self, total: torch.Tensor) -> torch.Tensor:
+    def add_noise(self, total: torch.Tensor) -> torch.Tensor:
         return total.div_(self._batch_size).float()
 
     def _cap(self, rows: Sequence[Row], chooser: np.random.Generator) -> Sequence[Row]:

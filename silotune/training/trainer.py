@@ -41,7 +41,7 @@ def train(
 ) -> Weights:
     """Take the plan's steps from `weights`, and return the change. `labels` are those that the site supervises.
 
-    The data reaches the result only through `plan.release`.
+    The data reaches the result only through `plan.add_noise`.
     """
     recipe, architecture = learner.recipe, learner.architecture
     training, defences = recipe.training, recipe.defences
@@ -76,7 +76,7 @@ def released_gradient(
 ) -> torch.Tensor:
     """One step of the plan: sample, clip, sum and add noise."""
     plan.prepare(flat)
-    return plan.release(batch_total(source, flat, plan.sample(units), plan))
+    return plan.add_noise(batch_total(source, flat, plan.sample(units), plan))
 
 
 def batch_total(
@@ -112,7 +112,7 @@ def _total(learner: GradientSource, flat: torch.Tensor, sample: Sequence[Unit], 
     # A plain step has no bound for rounding to break, and a whole model's gradient is dear to copy in float64.
     total = torch.zeros_like(flat, dtype=torch.float32 if isinstance(plan, PlainPlan) else torch.float64)
     for gradients, class_weights in learner.unit_gradients(flat, sample):
-        total += plan.reduce(gradients, class_weights)
+        total += plan.clip_and_sum(gradients, class_weights)
     return total
 
 

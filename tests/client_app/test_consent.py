@@ -6,7 +6,8 @@ import pytest
 import safetensors.numpy
 
 import silotune
-from silotune.client_app import holdings, work
+from silotune.client_app import dataset as local
+from silotune.client_app import handler
 from silotune.io.files import load_json
 from silotune.schema.run import Summary
 from tests import jobs
@@ -34,7 +35,7 @@ def approved(operator, hospital):
 
 @pytest.mark.parametrize("kind", ["query", "train", "evaluate", "query.deliver"])
 def test_an_unapproved_job_opens_no_data_and_is_listed(operator, hospital, monkeypatch, kind):
-    monkeypatch.setattr(holdings, "read_table", None)
+    monkeypatch.setattr(local, "read_table", None)
     assert (operator.send(kind).rule, operator.charged()) == ("approval", 0)
     assert [request.state for request in hospital.jobs()] == ["waiting"]
 
@@ -93,8 +94,8 @@ def test_policy_approves_only_private_jobs_up_to_its_budget(tmp_path, model_of):
 
 
 def test_a_pause_withholds_even_work_in_hand(operator, hospital, approved, monkeypatch):
-    train = work.train
-    monkeypatch.setattr(work, "train", lambda *given: hospital.pause() or train(*given))
+    train = handler.train
+    monkeypatch.setattr(handler, "train", lambda *given: hospital.pause() or train(*given))
     assert (operator.send("train").rule, operator.tensors) == ("paused", {})
     assert operator.send("query").rule == "paused"
     hospital.pause(False)

@@ -11,7 +11,8 @@ import pytest
 from flwr.app import ConfigRecord, Context, RecordDict
 
 from silotune import load_job
-from silotune.client_app import holdings, work
+from silotune.client_app import dataset as local
+from silotune.client_app import handler
 from silotune.client_app.app import app
 from silotune.protocol import wire
 from silotune.runtime.grid import identity
@@ -48,8 +49,8 @@ def operator(tmp_path, model_of):
 )
 @pytest.mark.parametrize("kind", ["query", "train"])
 def test_a_job_beyond_the_policy_is_refused_before_data_or_a_model_is_opened(operator, monkeypatch, kind, job, rule):
-    monkeypatch.setattr(holdings, "read_table", None)
-    monkeypatch.setattr(work, "load_backbone", None)
+    monkeypatch.setattr(local, "read_table", None)
+    monkeypatch.setattr(handler, "load_backbone", None)
     answer = operator.send(kind, job=job)
     assert (answer.kind, answer.rule, operator.charged()) == ("refused", rule, 0)
 
@@ -114,8 +115,8 @@ def test_a_marker_in_the_data_or_in_an_exception_is_in_no_reply(tmp_path, model_
     def broken(*arguments):
         raise RuntimeError(f"could not handle {MARKER}")
 
-    monkeypatch.setattr(work, "train", broken)
-    monkeypatch.setattr(work, "score", broken)
+    monkeypatch.setattr(handler, "train", broken)
+    monkeypatch.setattr(handler, "score", broken)
     ask("train", round=2)
     ask("evaluate")
     (operator.folder / "notes.csv").unlink()
@@ -147,7 +148,7 @@ def test_a_repeated_request_gets_the_stored_reply_and_any_other_a_new_charge(ope
 def test_a_kill_between_charge_and_reply_refunds_nothing(operator):
     script = (
         "import os, sys; from pathlib import Path; from tests.client_app.test_site import *\n"
-        "work.train = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)\n"
+        "handler.train = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)\n"
         "Operator(Path(sys.argv[1]), sys.argv[2]).send('train')"
     )
     killed = subprocess.run([sys.executable, "-c", script, str(operator.folder), operator.model], check=False)

@@ -6,7 +6,7 @@ import dp_accounting
 import pytest
 
 from silotune import InputError
-from silotune.eval import judge
+from silotune.eval import evaluator as evaluator
 from silotune.protocol import wire
 from silotune.schema.messages import Reply
 from tests import jobs
@@ -52,7 +52,7 @@ def test_a_repeated_request_is_free_and_no_more_are_answered_than_were_planned(t
 
 def test_the_charge_comes_before_the_work(tmp_path, model_of, monkeypatch):
     operator = Operator(tmp_path, model_of("bert"), policy=NOISY)
-    monkeypatch.setattr(judge.Judge, "measure", None)
+    monkeypatch.setattr(evaluator.Evaluator, "measure", None)
     assert (operator.send("evaluate").kind, operator.charged()) == ("failed", 1)
 
 
@@ -83,7 +83,7 @@ def generation_job(tmp_path, model, **scoring):
 def test_generated_text_never_leaves(tmp_path, model_of, monkeypatch, release):
     said = []
     monkeypatch.setattr(
-        judge, "generate", lambda *given: [said.append(1) or (f"urgent {MARKER}", True) for _ in given[2]]
+        evaluator, "generate", lambda *given: [said.append(1) or (f"urgent {MARKER}", True) for _ in given[2]]
     )
     grid = jobs.Federation([generating_site(tmp_path, model_of("qwen2"), evaluation=release)])
     grid.run_job(generation_job(tmp_path, model_of("qwen2")), tmp_path / "run")

@@ -11,7 +11,7 @@ import safetensors.numpy
 
 import silotune
 from silotune.privacy.ledger import count_charges
-from silotune.privacy.outbox import Outbox
+from silotune.privacy.outbound_log import OutboundLog
 from tests.deploy.cluster import NGINX, Cluster, free_port, until
 
 pytestmark = [pytest.mark.faults, pytest.mark.skipif(not NGINX, reason="nginx is not installed")]
@@ -34,7 +34,7 @@ def running(tmp_path_factory, model_of):
 
 def charges(cluster, name):
     site = cluster.sites[name]
-    with Outbox.of(site.site, site.folder).ledger.transaction() as db:
+    with OutboundLog.of(site.site, site.folder).ledger.transaction() as db:
         return count_charges(db)
 
 

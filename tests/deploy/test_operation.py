@@ -10,7 +10,7 @@ import pytest
 import silotune
 from silotune.client_app.replies import fingerprint
 from silotune.privacy import ledger as ledger_module
-from silotune.privacy import outbox
+from silotune.privacy import outbound_log as outbound
 from silotune.schema.deployment import RECORDS
 from tests import jobs
 from tests.client_app.operator import Operator
@@ -78,7 +78,7 @@ def test_a_noted_hash_shows_a_log_that_was_rewritten_with_its_ledger(operator, h
 
 def test_a_crash_while_logging_sends_nothing_and_does_not_stop_the_site(operator, hospital, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(outbox, "adopt", None)
+        patch.setattr(outbound, "adopt", None)
         assert (operator.send("train").rule, operator.tensors) == ("ledger", {})
     with log_of(operator).open("ab") as file:
         file.write(b'{"format":1,"numb')

@@ -23,10 +23,12 @@ def epsilon_by(accountant, events):
 @pytest.mark.parametrize("epsilon", [0.1, 0.5, 2.0, 8.0])
 @pytest.mark.parametrize(("rate", "steps"), [(0.004, 300), (0.2, 40), (1.0, 5)])
 def test_an_independent_accountant_confirms_the_calibration(epsilon, rate, steps):
-    terms = calibrate(epsilon, DELTA, rate, steps, 1.0, AMPLE, [])
-    at_our_order = epsilon_by(dp_accounting.rdp.RdpAccountant([terms.filter.order]), terms.events)
+    calibration = calibrate(epsilon, DELTA, rate, steps, 1.0, AMPLE, [])
+    at_our_order = epsilon_by(dp_accounting.rdp.RdpAccountant([calibration.filter.order]), calibration.events)
     assert 0.97 * epsilon < at_our_order <= epsilon
-    assert epsilon_by(dp_accounting.pld.PLDAccountant(value_discretization_interval=1e-3), terms.events) <= epsilon
+    assert (
+        epsilon_by(dp_accounting.pld.PLDAccountant(value_discretization_interval=1e-3), calibration.events) <= epsilon
+    )
 
 
 def test_a_filter_admits_uneven_steps_up_to_its_budget_and_no_further():
@@ -54,10 +56,10 @@ def test_noise_satisfies_the_lifetime_filter_too():
 @pytest.mark.parametrize("rate", [0.01, 0.2])
 def test_the_order_allows_for_the_lowest_noise_of_feedback(rate):
     lifetime = lifetime_filter(3.0, DELTA)
-    terms = calibrate(2.0, DELTA, rate, 160, 0.5, lifetime, [])
-    for limit in (terms.filter, lifetime):
-        assert limit.steps_left([], rate, terms.noise_multiplier) >= 160
-        assert limit.steps_left([], rate, terms.noise_multiplier / 2) >= 10
+    calibration = calibrate(2.0, DELTA, rate, 160, 0.5, lifetime, [])
+    for limit in (calibration.filter, lifetime):
+        assert limit.steps_left([], rate, calibration.noise_multiplier) >= 160
+        assert limit.steps_left([], rate, calibration.noise_multiplier / 2) >= 10
 
 
 def test_an_epsilon_that_no_noise_can_meet_is_refused():

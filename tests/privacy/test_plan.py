@@ -50,7 +50,7 @@ def test_half_precision_is_refused():
 
 def test_a_release_has_the_planned_mean_and_deviation():
     mechanism = plan()
-    released = mechanism.release(torch.full((400_000,), 10.0))
+    released = mechanism.add_noise(torch.full((400_000,), 10.0))
     assert released.mean().item() == pytest.approx(10 / 50, abs=2e-4)
     assert released.std().item() == pytest.approx(3.0 * 0.5 / 50, rel=0.005)
     assert mechanism.noise_deviation == pytest.approx(3.0 * 0.5 / 50)
@@ -81,7 +81,7 @@ def test_no_units_give_an_empty_sample():
 
 def test_the_last_bits_of_a_release_do_not_show_whether_the_sum_was_zero(device):
     def release(total):
-        return plan().release(torch.full((50_000,), total, dtype=torch.float64, device=device))
+        return plan().add_noise(torch.full((50_000,), total, dtype=torch.float64, device=device))
 
     points = release(0.0).double() * GRID / plan().noise_deviation
     assert (points - points.round()).abs().max() < 1e-3

@@ -11,8 +11,8 @@ from silotune.api.split_using import split_attack
 from silotune.privacy.stream import SecureStream
 from silotune.schema.split import Defence
 from silotune.split.attacks import denoising, labels, sip
-from silotune.split.attacks.conduct import attack
 from silotune.split.attacks.knowledge import Knowledge
+from silotune.split.attacks.runner import attack
 from silotune.split.attacks.unmixing import NOTHING, gradient_directions, key_attack, with_cut_copies
 from silotune.split.jobs import load_split_job
 from silotune.split.mixing import draw_mixture

@@ -177,7 +177,7 @@ def test_a_label_never_hides_a_second_vector(sites, monkeypatch):
     assert np.array_equal(sites.north.tensors["masked"], first)
     assert (sites.mask(job=feedback, noise_factor=0.9).rule, sites.north.charged()) == ("label", 2)
     # Two requests at once would both pass the early check.
-    monkeypatch.setattr("silotune.privacy.outbox.Outbox.check_label", lambda *_, **__: None)
+    monkeypatch.setattr("silotune.privacy.outbound_log.OutboundLog.check_label", lambda *_, **__: None)
     assert (sites.mask(job=feedback, noise_factor=0.9).rule, sites.north.tensors) == ("label", {})
 
 

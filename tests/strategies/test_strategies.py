@@ -8,7 +8,7 @@ import pytest
 
 import silotune
 from silotune import InputError, load_job
-from silotune.client_app import work
+from silotune.client_app import handler
 from silotune.privacy import plan
 from silotune.protocol import wire
 from silotune.schema.messages import Reply
@@ -64,7 +64,7 @@ def test_under_ffa_lora_a_neither_changes_nor_travels(play):
 
 
 def test_a_site_that_draws_another_a_refuses(play, monkeypatch):
-    monkeypatch.setattr(work, "initial_weights", lambda architecture, seed: initial_weights(architecture, seed + 1))
+    monkeypatch.setattr(handler, "initial_weights", lambda architecture, seed: initial_weights(architecture, seed + 1))
     with pytest.raises(silotune.RunError, match="seed gives another A"):
         play(strategy="ffa-lora")
 

@@ -3,7 +3,7 @@
 import pytest
 
 from silotune.privacy import plan
-from silotune.privacy.calibration import job_terms
+from silotune.privacy.calibration import job_calibration
 from silotune.privacy.stream import SecureStream
 from silotune.schema.audit import Audit, Auditing
 from silotune.studies.audits.epsilon import audit_claim
@@ -12,7 +12,7 @@ from silotune.studies.audits.subject import Claim
 
 
 def audited():
-    claim = Claim(1.0, 1e-5, tuple(job_terms(1.0, 1e-5, 0.2, 100).events))
+    claim = Claim(1.0, 1e-5, tuple(job_calibration(1.0, 1e-5, 0.2, 100).events))
     bound = audit_claim(claim, ["north"], 0.1, SecureStream(bytes(32)))
     print(bound)
     return bound, judged(Audit(settings=Auditing(), model="m", epsilon=[bound])).verdict

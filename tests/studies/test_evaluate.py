@@ -5,7 +5,8 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import silotune
-from silotune.eval import judge, scorers
+from silotune.eval import evaluator as evaluator
+from silotune.eval import scorers
 from tests import jobs
 from tests.eval.scorer_models import save_detoxify
 
@@ -117,8 +118,8 @@ def test_every_metric_of_generated_answers_in_a_run_and_afterwards(tmp_path, mod
 
 def test_the_same_weights_answer_each_prompt_once(tmp_path, model_of, monkeypatch):
     job = jobs.write_generation_job(tmp_path, model_of("qwen2"), rounds=1, evaluation={"each_round": ["rouge_l"]})
-    batches, generate = [], judge.generate
-    monkeypatch.setattr(judge, "generate", lambda *given: batches.append(len(given[2])) or generate(*given))
+    batches, generate = [], evaluator.generate
+    monkeypatch.setattr(evaluator, "generate", lambda *given: batches.append(len(given[2])) or generate(*given))
     silotune.run(job, out=tmp_path / "run", overrides=["validation=public.csv"])
     # Two sites before and after, the validation file after the round, and the same again for the summary.
     assert batches == [20] * 5 + [0]
@@ -128,7 +129,7 @@ def test_plain_text_is_continued_from_its_middle(tmp_path, model_of, monkeypatch
     job = jobs.write_job(tmp_path, model_of("gpt2"), task="generation", labels=None, data={"label": None}, rounds=1)
     result = silotune.run(job, out=tmp_path / "run")
     (tmp_path / "one.csv").write_text("patient,note\np,one two six ten one ten\n")
-    monkeypatch.setattr(judge, "generate", lambda *given: [("ten one ten", True)])
+    monkeypatch.setattr(evaluator, "generate", lambda *given: [("ten one ten", True)])
     assert silotune.evaluate(result.folder, tmp_path / "one.csv").sites["file"].metrics.rouge_l == 1
 
 

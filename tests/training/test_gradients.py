@@ -152,5 +152,5 @@ def test_a_known_family_with_an_unknown_option_takes_the_slow_path(model_of, tmp
 def test_a_shared_backbone_keeps_nothing(model_of):
     learner = rig.learner(model_of("bert"))
     rig.gradients(learner, rig.units(learner))
-    assert (learner.backbone.board.tensors, learner.backbone.board.gradients) == ({}, None)
+    assert (learner.backbone.context.tensors, learner.backbone.context.gradients) == ({}, None)
     assert all(parameter.grad is None for parameter in learner.backbone.model.parameters())

@@ -183,7 +183,7 @@ def test_on_cuda_a_step_never_waits_for_the_gpu(model_of, family, task):
     flat, units, mechanism = rig.flat(learner), rig.units(learner), plan()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        released = mechanism.release(batch_total(learner, flat, mechanism.sample(units), mechanism))
+        released = mechanism.add_noise(batch_total(learner, flat, mechanism.sample(units), mechanism))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert learner.backbone.dtype == torch.bfloat16

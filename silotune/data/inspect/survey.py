@@ -17,8 +17,8 @@ from silotune.data.inspect.profile import likely_unit, profiles, safe_text
 from silotune.data.readers.parsed import Fault
 from silotune.data.readers.table import Table
 from silotune.data.record import Record
-from silotune.data.recorder import label_columns
 from silotune.data.records import Records, to_records
+from silotune.data.row_parser import label_columns
 from silotune.errors import InputError
 from silotune.schema.findings import FileCheck, Skipped, Units
 

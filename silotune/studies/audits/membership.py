@@ -7,7 +7,7 @@ import numpy as np
 
 from silotune.errors import RunError
 from silotune.eval.attacks import inference
-from silotune.eval.judge import Judge
+from silotune.eval.evaluator import Evaluator
 from silotune.progress import watcher
 from silotune.schema.audit import Attack, Auditing, Inference, SiteMembership
 from silotune.studies.audits.shadows import train_shadow
@@ -102,7 +102,7 @@ def _shadows(subject: Subject, pool: Pool, settings: Auditing) -> tuple[np.ndarr
 def _confidence(subject: Subject, weights: Weights, units: Sequence[Unit]) -> np.ndarray:
     """A unit's mean loss, negated; for a classifier as the log-odds of the right answer, which are nearer normal."""
     rows = [example for unit in units for example in unit]
-    tallies = Judge(subject.learner, {}).measure(weights, rows).tallies["loss"]
+    tallies = Evaluator(subject.learner, {}).measure(weights, rows).tallies["loss"]
     total, count = np.add.reduceat(tallies, np.cumsum([0, *map(len, units)])[:-1]).T
     if not np.isfinite(total).all():
         raise RunError("The losses of the model, or of a shadow, are not finite. Train it at a lower rate.")

@@ -11,7 +11,7 @@ import safetensors.numpy
 from silotune.data.record import Example, Record
 from silotune.errors import RunError
 from silotune.eval.attacks import rate
-from silotune.eval.judge import Judge
+from silotune.eval.evaluator import Evaluator
 from silotune.eval.scorers import Scorer, bleu, load_scorers
 from silotune.eval.scores import score
 from silotune.schema.audit import Auditing, Group, Leak, Memorization, Rate, Stage
@@ -92,9 +92,9 @@ class Prober:
                 if (chosen := [p for p in passages if p.group == group])
             ]
 
-        judge = Judge(self._subject.learner, self._stated)
+        evaluator = Evaluator(self._subject.learner, self._stated)
         scores = [
-            score(judge.measure(weights, examples), "", intervals=False) for examples in self._held_out if examples
+            score(evaluator.measure(weights, examples), "", intervals=False) for examples in self._held_out if examples
         ]
         means = {
             metric: fmean(values) if (values := [v for s in scores if (v := getattr(s, metric)) is not None]) else None
@@ -109,7 +109,7 @@ class Prober:
         examples = [Example(Record(0, ""), ids, targets=tuple(range(len(ids))[1:][-scored:])) for ids in texts]
         guesses = token_guesses(self._subject.learner, weights, examples)
         if not all(np.isfinite(losses).all() for losses, _ in guesses):
-            raise RunError("The model's losses are not finite, so no audit can judge it. Train it at a lower rate.")
+            raise RunError("The model's losses are not finite, so no audit can evaluator it. Train it at a lower rate.")
         exact = np.array([right.all() for _, right in guesses])
         figures = _secrets(passages, guesses)
         if decode:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
-from silotune.client_app.holdings import Holdings, UnreadableError
+from silotune.client_app.dataset import LocalDataset, UnreadableError
 from silotune.data.canaries import PLANTED
 from silotune.data.readers.table import locate
 from silotune.data.record import Example
@@ -79,10 +79,10 @@ class Subject:
 
     def examples(self, holder: Holder) -> tuple[list[Example], list[Example]]:
         """The site's own training records, with no canaries, and its held-out ones."""
-        holdings = Holdings(holder.dataset, holder.folder, self.recipe, self.architecture)
+        local = LocalDataset(holder.dataset, holder.folder, self.recipe, self.architecture)
         try:
-            trained = [example for example in holdings.examples("train") if example.record.row != PLANTED]
-            return trained, holdings.examples("test") if holder.dataset.test else []
+            trained = [example for example in local.examples("train") if example.record.row != PLANTED]
+            return trained, local.examples("test") if holder.dataset.test else []
         except (RefusalError, UnreadableError) as refusal:
             # Whoever audits holds the data, and may be told the column.
             raise InputError(str(refusal.__context__ or refusal)) from None
@@ -131,7 +131,7 @@ def at_site(adapter: Path, file: Path, *, same_data: bool = True) -> Subject:
         raise InputError(f"The adapter was trained on the data set '{spec.dataset}', which {file} lacks. Restore it.")
     dataset = site.datasets[spec.dataset].model_copy(update={"canaries": held.canaries})
     architecture = Architecture.of(spec, site.model_source(spec.model, folder))
-    if same_data and Holdings(dataset, folder, spec, architecture).digest() != held.digest:
+    if same_data and LocalDataset(dataset, folder, spec, architecture).digest() != held.digest:
         raise InputError(
             f"The data set '{spec.dataset}' has changed since the run began. Give the audit a site file that names the "
             "records as they were."

@@ -31,7 +31,7 @@ class AnswerCache:
         return self._answers
 
 
-class Judge:
+class Evaluator:
     def __init__(self, learner: Learner, scorers: Mapping[str, Scorer], cache: AnswerCache | None = None) -> None:
         self.learner, self._scorers, self._cache = learner, scorers, cache
         self._scoring = learner.recipe.evaluation

@@ -20,7 +20,7 @@ from silotune.schema.metrics import MAX_GROUPS
 
 
 @dataclass(frozen=True)
-class Share:
+class Partition:
     """One site's records, and where they come from."""
 
     columns: Columns
@@ -36,16 +36,16 @@ class Files:
     headers: dict[str, tuple[str, ...]] = field(default_factory=dict)
 
 
-def read_shares(job: Job) -> tuple[dict[str, Share], dict[str, str]]:
-    """Every site's share, and the digest of each file that was read."""
+def read_partitions(job: Job) -> tuple[dict[str, Partition], dict[str, str]]:
+    """Every site's part, and the digest of each file that was read."""
     files = Files()
-    shares = _split(job, files) if job.split else {name: _own_files(job, name, files) for name in job.sites}
-    shares = {name: _narrow(job, name, share) for name, share in shares.items()}
+    partitions = _split(job, files) if job.split else {name: _own_files(job, name, files) for name in job.sites}
+    partitions = {name: _narrow(job, name, part) for name, part in partitions.items()}
     if job.task == "multi-label":
-        _check_labels(job, shares)
-    for name, share in shares.items():
-        check_groups(f"Site '{name}'", share.columns, share.test)
-    return {name: _spelt_out(job, s, files.headers[s.train_file]) for name, s in shares.items()}, files.digests
+        _check_labels(job, partitions)
+    for name, part in partitions.items():
+        check_groups(f"Site '{name}'", part.columns, part.test)
+    return {name: _spelt_out(job, s, files.headers[s.train_file]) for name, s in partitions.items()}, files.digests
 
 
 def check_groups(whose: str, columns: Columns, records: list[Record]) -> None:
@@ -76,16 +76,16 @@ def _read(job: Job, source: str | None, columns: Columns, files: Files) -> tuple
     return records, [by_row.get(record.row, "") for record in records]
 
 
-def _own_files(job: Job, name: str, files: Files) -> Share:
+def _own_files(job: Job, name: str, files: Files) -> Partition:
     site = job.sites[name]
     if site.train is None:
         raise InputError(f"[sites.{name}] has no `train` file. A simulation needs one for each site.")
     columns, test_file = site.over(job.data), None if job.holdout else site.test
     train, test = (_read(job, source, columns, files)[0] for source in (site.train, test_file))
-    return Share(columns, site.train, test_file, train, test)
+    return Partition(columns, site.train, test_file, train, test)
 
 
-def _split(job: Job, files: Files) -> dict[str, Share]:
+def _split(job: Job, files: Files) -> dict[str, Partition]:
     split = job.split
     assert split is not None
     columns, test_file = job.data.over(Columns()), None if job.holdout else split.test
@@ -97,33 +97,33 @@ def _split(job: Job, files: Files) -> dict[str, Share]:
         raise InputError(f"[sites.{name}] is not one of the sites that [split] makes. {fix}")
     train_rows, test_rows = ({record.row: record for record in records} for records in (train, test))
     return {
-        name: Share(columns, split.train, test_file, [train_rows[r] for r in rows], [test_rows[r] for r in held])
+        name: Partition(columns, split.train, test_file, [train_rows[r] for r in rows], [test_rows[r] for r in held])
         for name, (rows, held) in dealt.items()
     }
 
 
-def _narrow(job: Job, name: str, share: Share) -> Share:
-    site, train, test = job.site(name), share.train, share.test
+def _narrow(job: Job, name: str, part: Partition) -> Partition:
+    site, train, test = job.site(name), part.train, part.test
     if job.holdout:
         train, test = hold_out(train, job.holdout, job.data_seed)
     train = take_units(train, site.max_train_units, job.data_seed) if site.max_train_units else train
     test = take_units(test, site.max_test_units, job.data_seed) if site.max_test_units else test
     if not train:
         raise InputError(f"Site '{name}' has no rows to train on. Check its file, the filters and `holdout`.")
-    test_file = share.train_file if job.holdout else share.test_file
-    return replace(share, train=train, test=test, test_file=test_file if test else None)
+    test_file = part.train_file if job.holdout else part.test_file
+    return replace(part, train=train, test=test, test_file=test_file if test else None)
 
 
-def _check_labels(job: Job, shares: dict[str, Share]) -> None:
-    held = {name: supervised(share.columns, job.labels) for name, share in shares.items()}
+def _check_labels(job: Job, partitions: dict[str, Partition]) -> None:
+    held = {name: supervised(part.columns, job.labels) for name, part in partitions.items()}
     for label in job.labels:
         if not any(label in labels for labels in held.values()):
             raise InputError(f"No site supervises the label '{label}'. Add it to a site's `labels`, or remove it.")
 
 
-def _spelt_out(job: Job, share: Share, header: tuple[str, ...]) -> Share:
+def _spelt_out(job: Job, part: Partition, header: tuple[str, ...]) -> Partition:
     """A site reads only the columns that its file names, so the reader's defaults are written down for it."""
-    columns, present = with_layout(share.columns, job.task, header), {fold(name) for name in header}
+    columns, present = with_layout(part.columns, job.task, header), {fold(name) for name in header}
     given: dict[str, Any] = {"text": "{text}"}
     if job.task != "generation":
         given |= {"label": "label"} if job.task == "classification" else {"labels": job.labels}
@@ -132,4 +132,4 @@ def _spelt_out(job: Job, share: Share, header: tuple[str, ...]) -> Share:
     elif columns.prompt or columns.response or (not columns.text and {"prompt", "response"} <= present):
         given = {"prompt": "{prompt}", "response": "{response}"}
     unused = {"label", "labels"} if job.task == "generation" else None
-    return replace(share, columns=Columns(**given | columns.model_dump(exclude=unused, exclude_unset=True)))
+    return replace(part, columns=Columns(**given | columns.model_dump(exclude=unused, exclude_unset=True)))

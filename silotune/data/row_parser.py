@@ -34,7 +34,7 @@ def label_columns(columns: Columns, labels: Sequence[str]) -> dict[str, str]:
     return {label: declared[label] for label in labels if label in declared}
 
 
-class Recorder:
+class RowParser:
     def __init__(self, columns: Columns, task: Task, labels: Sequence[str], *, labelled: bool) -> None:
         if columns.unit_pattern and not columns.unit:
             raise InputError("`unit_pattern` is set without `unit`. Set `unit` to the column that it should search.")

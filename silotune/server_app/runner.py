@@ -16,13 +16,13 @@ from silotune.protocol.enrolment import backbone_of
 from silotune.protocol.records import Records
 from silotune.schema.metrics import Scores
 from silotune.schema.run import AdapterInfo, Manifest, Progress, Status, Summary
-from silotune.server_app.board import round_log
 from silotune.server_app.card import model_card
 from silotune.server_app.checkpoint import Checkpoint
 from silotune.server_app.folder import RunFolder
 from silotune.server_app.rounds import Rounds
 from silotune.server_app.setup import Setup
 from silotune.server_app.summary import summarise
+from silotune.server_app.tensorboard import round_log
 from silotune.strategies import DomainDPFedAvg, FedPower, FedSVD, FFALoRA, PowerDP, SiteFedAvg
 from silotune.training.adapter import save_adapter
 from silotune.training.identity import backbone_digest
@@ -39,7 +39,7 @@ class Run:
         self._checkpoint = Checkpoint.load(folder.checkpoint) if saved else Checkpoint(setup.weights)
         self._strategy.restore(self._checkpoint.progress.strategy, dict(self._checkpoint.server))
 
-    def conduct(self) -> Summary:
+    def run(self) -> Summary:
         try:
             self._save_summary("running")
             self._train()

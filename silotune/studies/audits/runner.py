@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, get_args
 
-from silotune.client_app.holdings import keeping_data
+from silotune.client_app.dataset import keeping_data
 from silotune.io.files import load_json, save_json, write_atomically
 from silotune.progress import watcher
 from silotune.report import audit_report

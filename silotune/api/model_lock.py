@@ -12,6 +12,6 @@ _turn = threading.RLock()
 
 
 @contextmanager
-def in_turn() -> Iterator[None]:
+def model_lock() -> Iterator[None]:
     with _turn:
         yield

@@ -35,15 +35,15 @@ class Head:
         return Head(self.number + 1, hashlib.sha256(line).hexdigest(), self.end, self.end + len(line))
 
 
-class Outbox:
+class OutboundLog:
     def __init__(self, ledger: Ledger, path: Path) -> None:
         self.ledger, self.path = ledger, path
 
     @staticmethod
-    def of(site: Site, folder: Path) -> "Outbox":
+    def of(site: Site, folder: Path) -> "OutboundLog":
         ledger = full_path(site.ledger, folder)
         log = full_path(site.log, folder) if site.log else ledger.with_suffix(".outbound.jsonl")
-        return Outbox(Ledger(ledger), log)
+        return OutboundLog(Ledger(ledger), log)
 
     def check(self, witnessed: int = 0) -> None:
         """That the ledger is as new as the log's end, and as the server's count of its charges."""

@@ -14,7 +14,7 @@ from silotune.data.readers.table import locate, read_table
 from silotune.data.record import Example, Record
 from silotune.data.records import MissingColumnError, to_records
 from silotune.errors import InputError, RefusalError
-from silotune.eval.judge import AnswerCache
+from silotune.eval.evaluator import AnswerCache
 from silotune.io.files import load_json
 from silotune.schema.columns import Columns
 from silotune.schema.settings import Compute
@@ -55,7 +55,7 @@ def keep_for(run: Hashable) -> None:
         kept["run"] = run
 
 
-class Holdings:
+class LocalDataset:
     def __init__(self, dataset: Dataset, folder: Path, spec: Recipe, architecture: Architecture) -> None:
         self._dataset, self._folder, self._spec, self._architecture = dataset, folder, spec, architecture
 

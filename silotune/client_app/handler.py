@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
-from silotune.client_app.holdings import Holdings, keep_for
+from silotune.client_app.dataset import LocalDataset, keep_for
 from silotune.client_app.received import keep_adapter, site_card
 from silotune.client_app.replies import Result
 from silotune.data.inputs import input_columns
 from silotune.data.readers.table import locate
 from silotune.data.records import supervised
 from silotune.errors import InputError, RefusalError
+from silotune.eval.evaluator import Evaluator
 from silotune.eval.fairness import spreads
-from silotune.eval.judge import Judge
 from silotune.eval.noisy import noisy_scores, unit_norm
 from silotune.eval.scorers import Scorer, load_scorers
 from silotune.eval.scores import score
@@ -27,9 +27,9 @@ from silotune.privacy.approvals import Approvals
 from silotune.privacy.budget import Budget, batch_size
 from silotune.privacy.keys import roster_key
 from silotune.privacy.ledger import Job
-from silotune.privacy.outbox import Outbox
+from silotune.privacy.outbound_log import OutboundLog
 from silotune.privacy.plan import Plan
-from silotune.privacy.policy import admit, release
+from silotune.privacy.policy import admit, score_policy
 from silotune.privacy.secure_sum import Masks, pinned
 from silotune.privacy.statement import guarantee
 from silotune.privacy.stream import SecureStream
@@ -57,7 +57,7 @@ _STEPS = "steps"
 _DECIDES = {"run", "spec", "round", "noise_factor", "final", "seeded_a"}
 
 
-class Work:
+class RequestHandler:
     """Exists only for a request that the site's policy, ledger and officer admit. One that only `asks` uses no
     approval up."""
 
@@ -65,15 +65,15 @@ class Work:
         self._request, self._site, self._spec, self._folder = request, site, request.spec, folder
         spec = request.spec
         self._dataset = admit(spec, site)
-        self._release = release(spec, site)
+        self._score_policy = score_policy(spec, site)
         parts = [self._dataset, *(site.datasets[name] for name in self._dataset.pooled_with)]
         held = {label for part in parts for label in supervised(part, spec.labels)}
         self._labels = [label for label in spec.labels if label in held or spec.task != "multi-label"]
         if spec.labels and not self._labels:
             raise RefusalError("labels", "The data set has none of the job's labels. Leave this site out.")
-        self._outbox = Outbox.of(site, folder)
-        self._outbox.check(request.witnessed)
-        self._ledger, self._job = self._outbox.ledger, Job(request.run, spec, self._dataset.population)
+        self._outbound = OutboundLog.of(site, folder)
+        self._outbound.check(request.witnessed)
+        self._ledger, self._job = self._outbound.ledger, Job(request.run, spec, self._dataset.population)
         self._key = roster_key(full_path(site.keys, folder)) if spec.server.secure_sum else None
         self._roster = pinned(site, self._key, spec.budgets) if self._key else {}
         self._budget = Budget(self._ledger, site, spec, request.run) if spec.privacy.accounted else None
@@ -82,15 +82,15 @@ class Work:
         if request.backbone and request.backbone != backbone_digest(self._architecture.source):
             raise RefusalError("backbone", "This site's copy of the model has changed. It must restore it.")
         keep_for((request.run, spec.digest, self._architecture, site.compute, site.policy.arithmetic))
-        self._parts = [Holdings(part, folder, spec, self._architecture) for part in parts]
-        self._holdings = self._parts[0]
+        self._parts = [LocalDataset(part, folder, spec, self._architecture) for part in parts]
+        self._local = self._parts[0]
         self._scorer_paths = {name: locate(path, folder) for name, path in site.scorer_paths.items()}
 
     def enrol(self) -> Result:
         # A missing file, column or scorer should stop the job before any site has been charged.
-        self._holdings.examples("train")
-        if self._release != "none":
-            self._holdings.examples("test")
+        self._local.examples("train")
+        if self._score_policy != "none":
+            self._local.examples("test")
             self._scorers(final=True)
         dataset = self._dataset
         enrolled = Enrolled(
@@ -99,7 +99,7 @@ class Work:
             unit=dataset.unit_name,
             labels=self._labels,
             batch_size=batch_size(self._spec, dataset.size),
-            evaluates=self._release != "none",
+            evaluates=self._score_policy != "none",
             batched=self._site.policy.arithmetic == "batched",
             account=self._budget.account() if self._budget else None,
             backbone=None if self._request.simulated_site else backbone_digest(self._architecture.source),
@@ -117,7 +117,7 @@ class Work:
         stored = self._ledger.stored_reply(run, "train", digest)
         masks = Masks.of(self._request, digest_of(weights), self._site, self._key) if self._key else None
         if masks:
-            self._outbox.check_label(self._request, masks.label, again=stored is not None)
+            self._outbound.check_label(self._request, masks.label, again=stored is not None)
         if stored:
             update = safetensors.numpy.load(stored)
             return self._sent(int(update.pop(_STEPS)[0]), update, masks)
@@ -173,18 +173,18 @@ class Work:
             }
 
     def evaluate(self, weights: Weights) -> Result:
-        if self._release == "none":
+        if self._score_policy == "none":
             raise RefusalError("evaluation", "This site releases no scores. Use a public validation file.")
         weights = self._checked(weights)
         self._check_round(first=0)
         final = self._request.final
-        judge = Judge(self._learner(), self._scorers(final), self._holdings.answers())
-        if self._release == "noisy":
-            return Result(self._noisy(judge, weights))
+        evaluator = Evaluator(self._learner(), self._scorers(final), self._local.answers())
+        if self._score_policy == "noisy":
+            return Result(self._noisy(evaluator, weights))
         # Where every run is approved unseen, a limit for each would bound nothing.
         if self._site.policy.approval == "manual":
             self._ledger.note_exact_scores(self._job, self._digest(weights))
-        measures = (judge.measure(weights, part.examples("test")) for part in self._parts)
+        measures = (evaluator.measure(weights, part.examples("test")) for part in self._parts)
         scores = {str(at): score(each, self._site.name, intervals=final) for at, each in enumerate(measures)}
         if len(scores) > 1:
             means = {metric: spread.mean for metric, spread in spreads(scores).items()}
@@ -203,14 +203,14 @@ class Work:
         keep_for(None)
         return Result(Received())
 
-    def _noisy(self, judge: Judge, weights: Weights) -> Evaluated:
+    def _noisy(self, evaluator: Evaluator, weights: Weights) -> Evaluated:
         assert self._budget is not None
         request, digest = self._request, self._digest(weights)
         stored = self._ledger.stored_reply(request.run, "scores", digest)
         if stored is None:
-            units = group_units(self._holdings.examples("test"))
+            units = group_units(self._local.examples("test"))
             plan = self._budget.charge_scores(request.round, unit_norm(self._spec, request.final, self._labels))
-            stored = noisy_scores(judge, weights, units, plan, self._labels).model_dump_json().encode()
+            stored = noisy_scores(evaluator, weights, units, plan, self._labels).model_dump_json().encode()
             self._ledger.store_reply(request.run, "scores", digest, stored)
         return Evaluated(scores=Scores.model_validate_json(stored), account=self._budget.account())
 
@@ -240,12 +240,12 @@ class Work:
         isolated = privacy.mechanism == "dp-sgd" and self._site.policy.arithmetic == "isolated"
         # A cached row was rounded along with the rest of an earlier sample, and a round may depend only on its own.
         stateless = privacy.mechanism == "powerdp" and privacy.powerdp.level == "unit"
-        cache = None if stateless else self._holdings.cache(compute)
+        cache = None if stateless else self._local.cache(compute)
         return Learner(load_backbone(self._architecture, compute), self._spec, cache, isolated, self._spec.trains_a)
 
     def _units(self) -> list[Unit]:
         if not self._ledger.participation(self._request.run):
-            held = Participation(spec=self._spec, canaries=self._dataset.canaries, digest=self._holdings.digest())
+            held = Participation(spec=self._spec, canaries=self._dataset.canaries, digest=self._local.digest())
             self._ledger.note_participation(self._request.run, held)
         return [unit for part in self._parts for unit in group_units(part.examples("train"))]
 
