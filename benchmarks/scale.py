@@ -50,7 +50,8 @@ class Meter(silotune.Watcher):
 
 def _run(recipe: str, data_root: Path, overrides: list[str], out: Path) -> dict[str, Any]:
     meter = Meter()
-    handler.train, handler.score, Evaluator.measure = map(
+    for owner, name in ((handler, "train"), (handler, "score"), (Evaluator, "measure")):
+        setattr(owner, name, meter.timed(getattr(owner, name)))
         meter.timed, (handler.train, handler.score, Evaluator.measure)
     )  # type: ignore
     result = silotune.run(RECIPES / recipe, data_root=data_root, overrides=overrides, out=out, watcher=meter)

@@ -1,11 +1,11 @@
 """Taking the result out of a run folder."""
 
 import shutil
-import tempfile
 from pathlib import Path
 
 from silotune.api.model_lock import model_lock
 from silotune.errors import InputError
+from silotune.io.atomic import replacing_folder
 from silotune.io.files import full_path
 from silotune.server_app.card import merged_card
 from silotune.training.adapter import find_adapter, load_info, load_weights
@@ -28,17 +28,13 @@ def export(run: str | Path, out: str | Path, *, merged: bool = False, model: str
     recipe = recipe.model_copy(update={"model": model or recipe.model})
     weights = load_weights(folder, Architecture.of(recipe))
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=out.parent, prefix=".export") as scratch:
-            partial = Path(scratch, "model")
+        with replacing_folder(out) as partial:
             if merged:
-                partial.mkdir()
                 save_merged(partial, recipe, weights)
                 if (card := folder / "README.md").exists():
                     (partial / "README.md").write_text(merged_card(card.read_text("utf-8")), encoding="utf-8")
             else:
-                shutil.copytree(folder, partial)
-            partial.replace(out)
+                shutil.copytree(folder, partial, dirs_exist_ok=True)
     except OSError as error:
         raise InputError(f"Cannot write to {out}: {error.strerror}. Choose another place.") from None
     return out

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from silotune.api.model_lock import model_lock
-from silotune.io.files import load_json
 from silotune.progress import Watcher, watching
 from silotune.runtime.embedded import run_embedded
 from silotune.schema.run import Summary
@@ -33,7 +32,7 @@ def run(
 
     Raises `InputError` before anything is spent, or `RunError` when the run cannot go on.
     """
-    return _run(Path(job), Path(data_root) if data_root else None, overrides, out, resume, watcher)
+    return _run(Path(job), data_root, overrides, out, resume, watcher)
 
 
 def demo(
@@ -50,7 +49,7 @@ def demo(
 @model_lock()
 def _run(
     job: Path | None,
-    data_root: Path | None,
+    data_root: str | Path | None,
     overrides: Sequence[str],
     out: str | Path | None,
     resume: bool,
@@ -58,5 +57,5 @@ def _run(
 ) -> RunResult:
     folder = RunFolder.choose(out, job.stem if job else "demo", resume)
     with watching(watcher):
-        run_embedded(job, data_root, overrides, folder.path, resume)
-    return RunResult(folder.path, folder.adapter, folder.report, load_json(folder.summary, Summary))
+        summary = run_embedded(folder.load_job(job, data_root, overrides, resume), folder, resume)
+    return RunResult(folder.path, folder.adapter, folder.report, summary)

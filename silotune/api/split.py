@@ -2,7 +2,6 @@
 
 import logging
 import secrets
-import shutil
 import ssl
 import uuid
 from collections.abc import Callable, Iterator, Sequence
@@ -19,7 +18,9 @@ from silotune.data.inputs import input_columns
 from silotune.errors import InputError, RunError, SilotuneError
 from silotune.eval.scorers import load_scorers
 from silotune.eval.scores import score
-from silotune.io.files import describe, full_path, load_json, load_toml, save_json, write_atomically
+from silotune.io.atomic import replacing_folder, write_atomically
+from silotune.io.files import apply_overrides, describe, full_path, load_json, load_toml, read_toml, save_json
+from silotune.io.resuming import changed_keys
 from silotune.report.split import split_report
 from silotune.schema.run import AdapterInfo, Manifest, Status
 from silotune.schema.settings import Compute
@@ -104,6 +105,8 @@ def split_train(
     `record` keeps a transcript for `split_attack`. `on_step` is given the steps done, their total and the last loss.
     """
     loaded, folder = load_split_job(job, data_root, overrides), RunFolder.choose(out, Path(job).stem, resume)
+    if resume:
+        loaded = _resumed(folder, loaded, apply_overrides(read_toml(full_path(job)), overrides))
     if record and not loaded.defence.uses_trunk:
         raise InputError("`client-only` sends nothing, so there is nothing to record. Leave out --record.")
     trunk_of(loaded.model, loaded.cut)
@@ -111,8 +114,10 @@ def split_train(
     with ExitStack() as stack:
         client = stack.enter_context(connected(loaded, folder.path / "server" if local else None))
         evaluator = SplitEvaluator(client, load_scorers(loaded.evaluation, True, {}, client.layers.device))
-        run = _same_run(folder, loaded, examples) if resume else uuid.uuid4().hex
-        if not resume:
+        run = load_json(folder.manifest, Manifest).run if resume else uuid.uuid4().hex
+        if resume:
+            folder.check_data(examples.digests, "Restore it, or start a new run.")
+        else:
             # Before the folder is made, so that a wrong token or model leaves nothing behind.
             client.open(run)
         stack.enter_context(held(folder.path))
@@ -180,14 +185,10 @@ def _train(
         save_json(folder.summary, SplitSummary.model_validate({"status": status} | known | counts | more))
 
     def finish() -> dict[str, object]:
-        partial = folder.path / ".adapter.partial"
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir()
-        info = AdapterInfo(recipe=job.recipe, columns=input_columns(job.data.columns), run=run)
-        save_adapter(partial, info, client.weights())
-        (partial / "README.md").write_text(model_card(job), encoding="utf-8")
-        shutil.rmtree(folder.adapter, ignore_errors=True)
-        partial.replace(folder.adapter)
+        with replacing_folder(folder.adapter) as partial:
+            info = AdapterInfo(recipe=job.recipe, columns=input_columns(job.data.columns), run=run)
+            save_adapter(partial, info, client.weights())
+            (partial / "README.md").write_text(model_card(job), encoding="utf-8")
         if not examples.test:
             return {}
         measures = evaluator.measure_protected(examples.test)
@@ -213,14 +214,16 @@ def _train(
         client.link.close(forget=True)
 
 
-def _same_run(folder: RunFolder, job: SplitJob, examples: Examples) -> str:
-    if changed := changes(open_run(folder.path)[1], job):
+def _resumed(folder: RunFolder, job: SplitJob, given: dict[str, Any]) -> SplitJob:
+    """The job that the run began with, and the keys that may change as they are now."""
+    began = open_run(folder.path)[1]
+    if changed := changed_keys(began.model_dump(exclude=_MAY_CHANGE), job.model_dump(exclude=_MAY_CHANGE), given):
         raise InputError(
             f"The run in {folder.path} began with another `{changed[0]}`. Resume it with the same job and options "
             f"({folder.job} has them all), or start a new run."
         )
-    folder.check_data(examples.digests, "Restore it, or start a new run.")
-    return load_json(folder.manifest, Manifest).run
+    training = began.training.model_copy(update=job.training.model_dump(include=_MAY_CHANGE["training"]))
+    return began.model_copy(update={key: getattr(job, key) for key in _MAY_CHANGE} | {"training": training})
 
 
 def _identity(cert: str | Path | None, key: str | Path | None) -> tuple[bytes, bytes] | None:

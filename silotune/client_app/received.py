@@ -1,9 +1,9 @@
 """The final adapter at a site. The server sends only tensors; the site writes every file itself."""
 
-import shutil
 from pathlib import Path
 
 from silotune.errors import RefusalError
+from silotune.io.atomic import replacing_folder
 from silotune.schema.run import AdapterInfo
 from silotune.training.adapter import load_weights, save_adapter
 from silotune.training.architecture import Architecture, Weights
@@ -17,12 +17,9 @@ def keep_adapter(folder: Path, info: AdapterInfo, architecture: Architecture, we
         if digest_of(load_weights(folder, architecture)) != digest_of(weights):
             raise RefusalError("adapter", "The site already holds another final adapter of this run.")
         return
-    partial = folder.with_name(f".{folder.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    save_adapter(partial, info, weights, architecture.source)
-    (partial / "README.md").write_text(card, encoding="utf-8")
-    partial.rename(folder)
+    with replacing_folder(folder) as partial:
+        save_adapter(partial, info, weights, architecture.source)
+        (partial / "README.md").write_text(card, encoding="utf-8")
 
 
 def site_card(site: str, run: str, job: str, statement: str) -> str:

@@ -1,6 +1,5 @@
 """A site's backups. Restoring one never lowers what is known to have been spent, and deletes nothing."""
 
-import shutil
 import sqlite3
 from contextlib import closing, suppress
 from datetime import UTC, datetime
@@ -8,10 +7,11 @@ from pathlib import Path
 
 from silotune.deploy.site_folder import SITE
 from silotune.errors import InputError
-from silotune.io.files import full_path, write_atomically
+from silotune.io.atomic import replacing_folder, write_atomically
+from silotune.io.files import full_path
 from silotune.privacy import recovery
 from silotune.privacy.approvals import Approvals
-from silotune.privacy.keys import NODE, ROSTER, write_secret
+from silotune.privacy.keys import NODE, ROSTER
 from silotune.privacy.ledger import Ledger, LedgerError, count_charges
 from silotune.privacy.outbound_log import Head, OutboundLog
 from silotune.schema.evidence import SiteRecord, Spending
@@ -26,21 +26,19 @@ def back_up(site: Site, file: Path, out: Path) -> None:
         raise InputError(f"{out} exists already. Name a new folder for each backup.")
     outbound, folder = OutboundLog.of(site, file.parent), file.parent
     outbound.verify()
-    partial = out.with_name(f".{out.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    write_secret(partial / SITE, file.read_bytes())
-    write_secret(partial / _LEDGER, b"")
-    with (
-        outbound.ledger.transaction(),
-        closing(sqlite3.connect(outbound.ledger.path)) as source,
-        closing(sqlite3.connect(partial / _LEDGER)) as copy,
-    ):
-        source.backup(copy)
-        write_secret(partial / _LOG, outbound.path.read_bytes() if outbound.path.exists() else b"")
-    for name, path in _fixtures(site, folder).items():
-        if path.exists():
-            write_secret(partial / name, path.read_bytes())
-    partial.rename(out)
+    with replacing_folder(out, secret=True) as partial:
+        write_atomically(partial / SITE, file.read_bytes(), secret=True)
+        write_atomically(partial / _LEDGER, b"", secret=True)
+        with (
+            outbound.ledger.transaction(),
+            closing(sqlite3.connect(outbound.ledger.path)) as source,
+            closing(sqlite3.connect(partial / _LEDGER)) as copy,
+        ):
+            source.backup(copy)
+            write_atomically(partial / _LOG, outbound.path.read_bytes() if outbound.path.exists() else b"", secret=True)
+        for name, path in _fixtures(site, folder).items():
+            if path.exists():
+                write_atomically(partial / name, path.read_bytes(), secret=True)
 
 
 def rebuild(backup: Path, file: Path) -> None:
@@ -96,7 +94,7 @@ def _copy_back(site: Site, file: Path, outbound: OutboundLog, backup: Path) -> l
             for old in (path, path.with_name(f"{path.name}-journal")):
                 if old.exists():
                     done.append(f"The earlier {old.name} is kept as {old.rename(_aside(old)).name}.")
-            write_secret(path, content)
+            write_atomically(path, content, secret=True)
             done.append(f"{path} is from the backup.")
     if outbound.ledger.path in copies:
         recovery.end_runs(outbound.ledger)

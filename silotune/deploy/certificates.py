@@ -11,8 +11,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from silotune.errors import InputError
-from silotune.io.files import write_atomically
-from silotune.privacy.keys import private_pem, write_secret
+from silotune.io.atomic import write_atomically
+from silotune.privacy.keys import private_pem
 
 CA, CERTIFICATE, KEY = "ca.crt", "tls.crt", "tls.key"
 
@@ -32,7 +32,7 @@ class Authority:
 
     @staticmethod
     def create(key_file: Path) -> "Authority":
-        write_secret(key_file, private_pem(ec.generate_private_key(ec.SECP384R1())))
+        write_atomically(key_file, private_pem(ec.generate_private_key(ec.SECP384R1())), secret=True)
         return Authority(key_file)
 
     def certificate(self) -> bytes:
@@ -48,7 +48,7 @@ class Authority:
             .add_extension(x509.SubjectAlternativeName([_host(host) for host in hosts]), critical=False)
             .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
         )
-        write_secret(folder / KEY, private_pem(key))
+        write_atomically(folder / KEY, private_pem(key), secret=True)
         write_atomically(folder / CERTIFICATE, self._signed(builder))
 
     def _builder(self, name: str, key: ec.EllipticCurvePublicKey, days: int, *, signs: bool) -> x509.CertificateBuilder:

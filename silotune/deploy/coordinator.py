@@ -10,8 +10,8 @@ from silotune.deploy import compose
 from silotune.deploy.certificates import CA, CERTIFICATE, Authority, days_left
 from silotune.deploy.gateway import nginx_conf
 from silotune.errors import InputError
-from silotune.io.files import describe, load_toml, save_toml, write_atomically
-from silotune.privacy.keys import write_secret
+from silotune.io.atomic import write_atomically
+from silotune.io.files import describe, load_toml, save_toml
 from silotune.runtime.app_folder import write_app
 from silotune.schema.deployment import Coordinator, Invitation, split_address
 
@@ -51,7 +51,7 @@ class CoordinatorFolder:
         Authority.create(folder._ca_key)
         secret = secrets.token_hex(32).encode()
         for name in ("superlink", "serverapp"):
-            write_secret(path / name / compose.SECRET, secret)
+            write_atomically(path / name / compose.SECRET, secret, secret=True)
         for name in ("jobs", "runs", "records", "answers"):
             (folder.server / name).mkdir()
         folder.renew()

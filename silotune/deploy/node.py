@@ -14,8 +14,9 @@ from filelock import FileLock, Timeout
 
 from silotune.deploy.supervisor import LogFormat, Program, Supervisor
 from silotune.errors import InputError
+from silotune.io.atomic import write_atomically
 from silotune.io.files import full_path
-from silotune.privacy.keys import NODE, node_key, write_secret
+from silotune.privacy.keys import NODE, node_key
 from silotune.schema.site import Connection, Site
 
 _STALE = 10.0
@@ -30,7 +31,7 @@ def start(site: Site, file: Path, log_format: LogFormat) -> None:
     key, pulse = node_key(keys), _pulse(site, folder)
     with alone(site, folder), tempfile.TemporaryDirectory(prefix="silotune-") as scratch:
         secret, port = Path(scratch, "exec.secret"), str(_free_port())
-        write_secret(secret, secrets.token_hex(32).encode())
+        write_atomically(secret, secrets.token_hex(32).encode(), secret=True)
         supernode = [
             *("flower-supernode", "--superlink", connection.address, "--root-certificates", str(ca)),
             *("--auth-supernode-private-key", str(keys / NODE), "--isolation", "process"),

@@ -13,7 +13,8 @@ from pydantic import ValidationError
 from silotune.deploy import compose
 from silotune.deploy.certificates import CA, days_left
 from silotune.errors import InputError
-from silotune.io.files import apply_overrides, describe, full_path, load_toml, save_toml, write_atomically
+from silotune.io.atomic import write_atomically
+from silotune.io.files import apply_overrides, describe, full_path, load_toml, save_toml
 from silotune.privacy import keys
 from silotune.privacy.secure_sum import public_key
 from silotune.schema.deployment import Card, Invitation

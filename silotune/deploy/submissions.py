@@ -14,7 +14,8 @@ from filelock import FileLock, Timeout
 
 from silotune.deploy.coordinator import CoordinatorFolder
 from silotune.errors import InputError, RunError
-from silotune.io.files import load_json, load_json_lines, save_json, write_atomically
+from silotune.io.atomic import write_atomically
+from silotune.io.files import load_json, load_json_lines, save_json
 from silotune.io.logs import printable
 from silotune.io.mistakes import NAME_PATTERN
 from silotune.progress import watcher

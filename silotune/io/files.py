@@ -13,6 +13,7 @@ import tomli_w
 from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from silotune.errors import InputError
+from silotune.io.atomic import write_atomically
 from silotune.io.decoding import decode
 from silotune.io.mistakes import describe as describe
 from silotune.io.toml import check_depth, parse_toml
@@ -88,16 +89,6 @@ def csv_text(rows: Iterable[Iterable[Any]]) -> str:
     text = io.StringIO(newline="")
     csv.writer(text).writerows(map(inert, row) for row in rows)
     return text.getvalue()
-
-
-def write_atomically(path: Path, content: bytes) -> None:
-    """After a crash at any moment, `path` holds all of the old content or all of the new."""
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
 
 
 def _read(path: Path) -> bytes:

@@ -1,6 +1,5 @@
-"""A site's two private keys, and other files that only their owner may read."""
+"""A site's two private keys."""
 
-import os
 from pathlib import Path
 
 from cryptography.hazmat.primitives import serialization
@@ -8,26 +7,12 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from silotune.errors import InputError
+from silotune.io.atomic import write_atomically
 
 NODE, ROSTER = "node.key", "roster.key"
 """The first identifies the SuperNode to Flower. The second makes the masks of a secure sum."""
 
 _PEM, _PLAIN = serialization.Encoding.PEM, serialization.NoEncryption()
-
-
-def write_secret(path: Path, content: bytes) -> None:
-    """Atomically, with mode 0600 from the first byte, and owned like its folder."""
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    partial.unlink(missing_ok=True)
-    with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
-        if os.geteuid() == 0:
-            owner = path.parent.stat()
-            os.fchown(file.fileno(), owner.st_uid, owner.st_gid)
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
 
 
 def private_pem(key: ec.EllipticCurvePrivateKey | X25519PrivateKey) -> bytes:
@@ -36,12 +21,12 @@ def private_pem(key: ec.EllipticCurvePrivateKey | X25519PrivateKey) -> bytes:
 
 def make_node_key(folder: Path) -> None:
     key = ec.generate_private_key(ec.SECP384R1())
-    write_secret(folder / NODE, key.private_bytes(_PEM, serialization.PrivateFormat.OpenSSH, _PLAIN))
+    write_atomically(folder / NODE, key.private_bytes(_PEM, serialization.PrivateFormat.OpenSSH, _PLAIN), secret=True)
 
 
 def make_roster_key(folder: Path) -> X25519PrivateKey:
     key = X25519PrivateKey.generate()
-    write_secret(folder / ROSTER, private_pem(key))
+    write_atomically(folder / ROSTER, private_pem(key), secret=True)
     return key
 
 

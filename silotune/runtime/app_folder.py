@@ -6,7 +6,7 @@ from pathlib import Path
 import tomli_w
 
 import silotune
-from silotune.io.files import write_atomically
+from silotune.io.atomic import write_atomically
 
 DEFAULTS: dict[str, str | bool] = {"job": "", "data-root": "", "out": "", "set": "", "resume": False, "ask": False}
 

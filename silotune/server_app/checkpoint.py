@@ -7,7 +7,7 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from silotune.errors import InputError
-from silotune.io.files import write_atomically
+from silotune.io.atomic import write_atomically
 from silotune.schema.run import Progress
 from silotune.training.architecture import Weights
 

@@ -1,23 +1,27 @@
 """The run folder: claiming one, reopening one, and where its files are."""
 
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
 from silotune.errors import InputError
+from silotune.io.atomic import write_atomically
 from silotune.io.files import (
+    apply_overrides,
     full_path,
     load_json,
     load_json_lines,
     load_toml,
+    read_toml,
     save_json,
     save_toml,
-    write_atomically,
 )
+from silotune.io.resuming import changed_keys
 from silotune.privacy.keys import make_roster_key
 from silotune.privacy.ledger import Ledger
 from silotune.privacy.secure_sum import public_key
@@ -26,13 +30,15 @@ from silotune.schema.audit import Audit
 from silotune.schema.job import Job
 from silotune.schema.run import Evaluation, Manifest, Round, Summary
 from silotune.schema.site import Site
-from silotune.server_app.jobs import job_toml
+from silotune.server_app.demo import write_demo
+from silotune.server_app.jobs import as_document, at_real_sites, job_toml, load_job
 from silotune.server_app.setup import Setup
 
 DEMO_DATA = "synthetic-data"
 LOCK = ".lock"
 
 _MAY_CHANGE = ("compute", "compare", "audit", "keep_rounds", "tensorboard", "scorer_paths")
+_NEVER_DEFAULTS = ("data", "sites", "domains", "privacy.mechanism", "privacy.epsilon", "start_from", "holdout")
 
 
 @contextmanager
@@ -61,6 +67,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoint = self.path / "checkpoints" / "latest.safetensors"
         self.ledger = self.path / "server-ledger.sqlite"
+        self.records = self.path / "records"
         self.adapter = self.path / "adapter"
         self.report = self.path / "report.html"
         self.evaluation = self.path / "evaluation.json"
@@ -80,6 +87,35 @@ class RunFolder:
             folder = RunFolder(last if resume else free)
         folder._check(resume)
         return folder
+
+    def load_job(
+        self,
+        file: str | Path | None,
+        data_root: str | Path | None,
+        overrides: Sequence[str],
+        resume: bool,
+        *,
+        real_sites: bool = False,
+    ) -> Job:
+        """The job to run here. With no file it is the demo, whose data and job are written into the run folder."""
+        if not file:
+            file = self.path / DEMO_DATA / "job.toml"
+            if not (resume and file.exists()):
+                write_demo(file.parent)
+        job = load_job(file, data_root, overrides)
+        job = at_real_sites(job) if real_sites else job
+        return self.resumed(job, apply_overrides(read_toml(full_path(file)), overrides)) if resume else job
+
+    def resumed(self, job: Job, given: dict[str, Any]) -> Job:
+        """The job that the run began with. `given` is what the user wrote for `job`, none of which may differ."""
+        began = load_toml(self.job, Job)
+        fixed = [{k: v for k, v in as_document(each).items() if k not in _MAY_CHANGE} for each in (began, job)]
+        if changed := changed_keys(fixed[0], fixed[1], given, _NEVER_DEFAULTS):
+            raise InputError(
+                f"The run in {self.path} began with another `{changed[0]}`. Resume it with the same job and options "
+                f"({self.job} has them all), or start a new run."
+            )
+        return began.model_copy(update={key: getattr(job, key) for key in _MAY_CHANGE})
 
     def site_file(self, name: str) -> Path:
         return self.path / "sites" / name / "site.toml"
@@ -150,18 +186,11 @@ class RunFolder:
         return manifest
 
     def _reopen(self, setup: Setup) -> Manifest:
-        manifest, began, job = load_json(self.manifest, Manifest), load_toml(self.job, Job), setup.job
-        if changed := [
-            key for key in Job.model_fields if key not in _MAY_CHANGE and getattr(began, key) != getattr(job, key)
-        ]:
-            raise InputError(
-                f"The run in {self.path} began with another `{changed[0]}`. Resume it with the same job and options "
-                f"({self.job} has them all), or start a new run."
-            )
+        job = setup.job
         self.check_data(setup.digests, "Restore it, or start a new run.")
         # A run may go on with other hardware settings, after running out of memory for instance.
         for name, site in setup.simulation.sites.items():
             file = self.site_file(name)
             local = {"compute": job.compute, "scorer_paths": job.scorer_paths, "policy": site.policy}
             save_toml(file, load_toml(file, Site).model_copy(update=local))
-        return manifest
+        return load_json(self.manifest, Manifest)

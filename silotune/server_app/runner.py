@@ -1,15 +1,16 @@
 """A run from its first message to its adapter, leaving a true status however it ends."""
 
-import shutil
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 
 import safetensors.numpy
 from flwr.serverapp import Grid
 
 from silotune.data.inputs import input_columns
 from silotune.errors import InputError, RunError, SilotuneError
-from silotune.io.files import save_json, write_atomically
+from silotune.io.atomic import replacing_folder, write_atomically
+from silotune.io.files import load_json, save_json
 from silotune.progress import watcher
 from silotune.protocol import wire
 from silotune.protocol.enrolment import backbone_of
@@ -26,6 +27,16 @@ from silotune.server_app.tensorboard import round_log
 from silotune.strategies import DomainDPFedAvg, FedPower, FedSVD, FFALoRA, PowerDP, SiteFedAvg
 from silotune.training.adapter import save_adapter
 from silotune.training.identity import backbone_digest
+
+
+def run_job(grid: Grid, setup: Setup, folder: RunFolder, resume: bool, records: Path | None = None) -> Summary:
+    """Train the job, or finish what a resumed run has left to do. `records` is a federation's folder of them."""
+    with folder.open(setup, resume) as manifest:
+        summary = load_json(folder.summary, Summary) if folder.summary.exists() else None
+        if summary and summary.status == "completed" and not summary.undelivered:
+            return summary
+        run = Run(grid, setup, folder, manifest, Records(None if manifest.simulated else records or folder.records))
+        return run.deliver_again(summary) if summary and summary.status == "completed" else run.run()
 
 
 class Run:
@@ -121,14 +132,12 @@ class Run:
         }
         summary = self._summary("completed", scores).model_copy(update=ending)
 
-        partial = folder.adapter.with_name(".adapter.partial")
-        shutil.rmtree(partial, ignore_errors=True)
-        partial.mkdir()
-        columns = input_columns(self._job.first_columns)
-        save_adapter(partial, AdapterInfo(recipe=self._job.recipe(), columns=columns, run=self._manifest.run), weights)
-        (partial / "README.md").write_text(model_card(self._job, summary), encoding="utf-8")
-        shutil.rmtree(folder.adapter, ignore_errors=True)
-        partial.rename(folder.adapter)
+        with replacing_folder(folder.adapter) as partial:
+            columns = input_columns(self._job.first_columns)
+            save_adapter(
+                partial, AdapterInfo(recipe=self._job.recipe(), columns=columns, run=self._manifest.run), weights
+            )
+            (partial / "README.md").write_text(model_card(self._job, summary), encoding="utf-8")
         if not self._manifest.simulated:
             missed = self._strategy.deliver(self._grid, wire.to_record(weights))
             summary = summary.model_copy(update={"undelivered": missed})

@@ -9,7 +9,7 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from silotune.io.files import write_atomically
+from silotune.io.atomic import write_atomically
 from silotune.split.layers import Layers
 
 Shapes = dict[str, tuple[int, ...]]

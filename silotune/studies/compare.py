@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from silotune.errors import InputError
-from silotune.io.files import csv_text, save_json, write_atomically
+from silotune.io.atomic import write_atomically
+from silotune.io.files import csv_text, save_json
 from silotune.privacy.statement import shared_lines
 from silotune.report import comparison_report
 from silotune.schema.job import Job

@@ -10,7 +10,8 @@ from silotune.eval.evaluator import Evaluator
 from silotune.eval.measures import by_frequency
 from silotune.eval.scorers import load_scorers
 from silotune.eval.scores import resample, score
-from silotune.io.files import apply_overrides, describe, save_json, write_atomically
+from silotune.io.atomic import write_atomically
+from silotune.io.files import apply_overrides, describe, save_json
 from silotune.privacy.budget import batch_size
 from silotune.progress import watcher
 from silotune.schema.metrics import main_metric

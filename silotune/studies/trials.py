@@ -11,7 +11,8 @@ import numpy as np
 
 from silotune.eval.measures import Measures, by_frequency
 from silotune.eval.scores import Samples, resample
-from silotune.io.files import load_json, save_json, write_atomically
+from silotune.io.atomic import write_atomically
+from silotune.io.files import load_json, save_json
 from silotune.progress import watcher
 from silotune.runtime.embedded import run_embedded
 from silotune.schema.audit import Audit
@@ -20,7 +21,7 @@ from silotune.schema.metrics import METRICS, Metric, Scoring
 from silotune.schema.run import Round, Summary
 from silotune.schema.study import Compare, Trial
 from silotune.server_app.folder import RunFolder
-from silotune.server_app.jobs import job_toml
+from silotune.server_app.jobs import as_document
 from silotune.server_app.setup import prepare
 from silotune.studies.arms import ArmPlan, alone_at
 from silotune.studies.audits.runner import run_audit, save_in_run
@@ -67,7 +68,7 @@ class Trials:
         if trial is None or not finished:
             folder.mkdir(parents=True, exist_ok=True)
             for site, run in runs.items():
-                _train(alone_at(job, site) if site else job, folder, run)
+                _train(alone_at(job, site) if site else job, run)
             trial = Trial(digest=digest, samples=self._score(folder, runs))
             write_atomically(file, trial.model_dump_json().encode())
         samples = {
@@ -126,12 +127,11 @@ def _for_training(job: Job, tracked: Metric | None) -> Job:
     return job.model_copy(update={"evaluation": scoring, "server": server, "compare": Compare()})
 
 
-def _train(job: Job, folder: Path, run: RunFolder) -> None:
+def _train(job: Job, run: RunFolder) -> None:
     resume = run.manifest.exists()
     if not resume:
         # A run has spent nothing until it has a manifest.
         shutil.rmtree(run.path, ignore_errors=True)
-    file = folder / ".job.toml"
-    write_atomically(file, job_toml(job).encode())
-    run_embedded(file, None, (), run.path, resume)
-    file.unlink()
+    given = as_document(job)
+    job = Job.model_validate(given)
+    run_embedded(run.resumed(job, given) if resume else job, run, resume)

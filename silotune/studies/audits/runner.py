@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any, get_args
 
 from silotune.client_app.dataset import keeping_data
-from silotune.io.files import load_json, save_json, write_atomically
+from silotune.io.atomic import write_atomically
+from silotune.io.files import load_json, save_json
 from silotune.progress import watcher
 from silotune.report import audit_report
 from silotune.schema.audit import Audit, Auditing, Part
