@@ -19,7 +19,7 @@ import torch
 import transformers
 
 import silotune
-from silotune.client_app import handler
+from silotune.client_app import handler, training_round
 from silotune.eval.evaluator import Evaluator
 from silotune.schema.run import Round
 
@@ -50,10 +50,8 @@ class Meter(silotune.Watcher):
 
 def _run(recipe: str, data_root: Path, overrides: list[str], out: Path) -> dict[str, Any]:
     meter = Meter()
-    for owner, name in ((handler, "train"), (handler, "score"), (Evaluator, "measure")):
+    for owner, name in ((training_round, "train"), (handler, "score"), (Evaluator, "measure")):
         setattr(owner, name, meter.timed(getattr(owner, name)))
-        meter.timed, (handler.train, handler.score, Evaluator.measure)
-    )  # type: ignore
     result = silotune.run(RECIPES / recipe, data_root=data_root, overrides=overrides, out=out, watcher=meter)
     site = next(iter(result.summary.sites.values()))
     return {

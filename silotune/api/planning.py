@@ -10,11 +10,11 @@ import numpy as np
 from silotune.api.model_lock import model_lock
 from silotune.data.records import supervised
 from silotune.errors import InputError
-from silotune.privacy.budget import batch_size
+from silotune.privacy.mechanisms import mechanism_of
 from silotune.privacy.policy import score_policy
 from silotune.privacy.secure_sum import WORD, not_hidden
 from silotune.privacy.server_budget import server_plan
-from silotune.privacy.statement import guarantee, server_noise
+from silotune.privacy.statement import server_noise
 from silotune.schema.base import Strict
 from silotune.schema.run import ServerNoise, SharedRecords
 from silotune.server_app.jobs import load_job
@@ -72,7 +72,7 @@ def plan(job: str | Path, *, data_root: str | Path | None = None, overrides: Seq
     if server.secure_sum:
         warnings += _not_hidden(setup)
     noise = None
-    if setup.job.privacy.mechanism == "powerdp":
+    if mechanism_of(setup.job).trusts_server:
         noise = server_noise(server_plan(setup.spec, setup.accounts.values()), size)
         warnings += _drowned(noise, setup.job.rounds)
     return JobPlan(
@@ -116,9 +116,9 @@ def _site_plan(setup: Setup, name: str, traffic: int) -> SitePlan:
     return SitePlan(
         size=dataset.size,
         size_declared=job.site(name).size is not None,
-        batch_size=batch_size(spec, dataset.size),
+        batch_size=spec.batch_size(dataset.size),
         steps=spec.site_rounds * job.training.local_steps,
-        guarantee=guarantee(job.privacy, dataset.unit_name, job.budget(name), account).statement,
+        guarantee=mechanism_of(job).guarantee(job.privacy, dataset.unit_name, job.budget(name), account).statement,
         bytes_per_round=traffic,
         **{
             key: getattr(account, key, None)

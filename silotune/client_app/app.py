@@ -30,7 +30,7 @@ HANDLED = ("query", "train", "evaluate", f"query.{wire.DELIVER}")
 
 @app.query()
 def enrol(message: Message, context: Context) -> Message:
-    return _respond(message, context, lambda work, _: work.enrol(), asks=True)
+    return _respond(message, context, lambda handler, _: handler.enrol(), dry_run=True)
 
 
 @app.train()
@@ -54,7 +54,7 @@ def decline(message: Message, context: Context) -> Message:
 
 
 def _respond(
-    message: Message, context: Context, do: Callable[[RequestHandler, Weights], Result] | None, *, asks: bool = False
+    message: Message, context: Context, do: Callable[[RequestHandler, Weights], Result] | None, *, dry_run: bool = False
 ) -> Message:
     """Flower sends an escaping exception's text to the server, so none may escape."""
     try:
@@ -72,7 +72,7 @@ def _respond(
         if do is None:
             raise RefusalError("task", "This site runs only Silotune's own ClientApp. Send it a Silotune job.")
         request, weights = _read(message)
-        result = do(RequestHandler(request, site, path.parent, asks=asks), weights)
+        result = do(RequestHandler(request, site, path.parent, dry_run=dry_run), weights)
     except RefusalError as cause:
         log.log(logging.ERROR if cause.rule == "ledger" else logging.INFO, "Site '%s' refused: %s", site.name, cause)
         result = refusal(site.name, cause)

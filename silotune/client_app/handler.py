@@ -2,8 +2,6 @@
 
 import hashlib
 import logging
-import zlib
-from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +10,7 @@ import safetensors.numpy
 from silotune.client_app.dataset import LocalDataset, keep_for
 from silotune.client_app.received import keep_adapter, site_card
 from silotune.client_app.replies import Result
+from silotune.client_app.training_round import SiteData, TrainingRound
 from silotune.data.inputs import input_columns
 from silotune.data.readers.table import locate
 from silotune.data.records import supervised
@@ -22,19 +21,14 @@ from silotune.eval.noisy import noisy_scores, unit_norm
 from silotune.eval.scorers import Scorer, load_scorers
 from silotune.eval.scores import score
 from silotune.io.files import full_path
-from silotune.io.logs import trace
 from silotune.privacy.approvals import Approvals
-from silotune.privacy.budget import Budget, batch_size
+from silotune.privacy.budget import Budget
 from silotune.privacy.keys import roster_key
 from silotune.privacy.ledger import Job
+from silotune.privacy.mechanisms import mechanism_of
 from silotune.privacy.outbound_log import OutboundLog
-from silotune.privacy.plan import Plan
 from silotune.privacy.policy import admit, score_policy
 from silotune.privacy.secure_sum import Masks, pinned
-from silotune.privacy.statement import guarantee
-from silotune.privacy.stream import SecureStream
-from silotune.privacy.weight_noise import add_weight_noise
-from silotune.progress import watcher
 from silotune.protocol.masked import mask
 from silotune.protocol.update import Update
 from silotune.schema.messages import Enrolled, Evaluated, Received, Request, Trained
@@ -46,9 +40,7 @@ from silotune.training.backbone import load_backbone
 from silotune.training.hardware import choose_device
 from silotune.training.identity import backbone_digest
 from silotune.training.learner import Learner, Unit, group_units
-from silotune.training.plain import PlainPlan
-from silotune.training.trainer import scale_vector, train
-from silotune.training.weights import a_matrices, digest_of, flatten, initial_weights, mismatch, shapes_of, unflatten
+from silotune.training.weights import a_matrices, digest_of, initial_weights, mismatch, shapes_of
 
 log = logging.getLogger(__name__)
 
@@ -58,12 +50,14 @@ _DECIDES = {"run", "spec", "round", "noise_factor", "final", "seeded_a"}
 
 
 class RequestHandler:
-    """Exists only for a request that the site's policy, ledger and officer admit. One that only `asks` uses no
-    approval up."""
+    """Answers one request. It cannot be made unless the site's policy, ledger and privacy officer admit the request.
 
-    def __init__(self, request: Request, site: Site, folder: Path, *, asks: bool = False) -> None:
+    A dry run does not consume the approval.
+    """
+
+    def __init__(self, request: Request, site: Site, folder: Path, *, dry_run: bool = False) -> None:
         self._request, self._site, self._spec, self._folder = request, site, request.spec, folder
-        spec = request.spec
+        spec, self._mechanism = request.spec, mechanism_of(request.spec)
         self._dataset = admit(spec, site)
         self._score_policy = score_policy(spec, site)
         parts = [self._dataset, *(site.datasets[name] for name in self._dataset.pooled_with)]
@@ -76,8 +70,8 @@ class RequestHandler:
         self._ledger, self._job = self._outbound.ledger, Job(request.run, spec, self._dataset.population)
         self._key = roster_key(full_path(site.keys, folder)) if spec.server.secure_sum else None
         self._roster = pinned(site, self._key, spec.budgets) if self._key else {}
-        self._budget = Budget(self._ledger, site, spec, request.run) if spec.privacy.accounted else None
-        Approvals(self._ledger).require(request.run, spec, site.policy, site.name, use=not asks)
+        self._budget = Budget(self._ledger, site, spec, request.run) if self._mechanism.accounted else None
+        Approvals(self._ledger).require(request.run, spec, site.policy, site.name, use=not dry_run)
         self._architecture = Architecture.of(spec, site.model_source(spec.model, folder))
         if request.backbone and request.backbone != backbone_digest(self._architecture.source):
             raise RefusalError("backbone", "This site's copy of the model has changed. It must restore it.")
@@ -98,7 +92,7 @@ class RequestHandler:
             size=dataset.size,
             unit=dataset.unit_name,
             labels=self._labels,
-            batch_size=batch_size(self._spec, dataset.size),
+            batch_size=self._spec.batch_size(dataset.size),
             evaluates=self._score_policy != "none",
             batched=self._site.policy.arithmetic == "batched",
             account=self._budget.account() if self._budget else None,
@@ -111,66 +105,31 @@ class RequestHandler:
     def train(self, weights: Weights) -> Result:
         weights = self._checked(weights)
         self._check_round(first=1)
-        if self._spec.privacy.mechanism == "powerdp":
-            return self._train_for_trusted_server(weights)
-        run, digest = self._request.run, self._digest(weights)
-        stored = self._ledger.stored_reply(run, "train", digest)
-        masks = Masks.of(self._request, digest_of(weights), self._site, self._key) if self._key else None
+        request, digest, mechanism = self._request, self._digest(weights), self._mechanism
+        stored = self._ledger.stored_reply(request.run, "train", digest) if mechanism.resends_replies else None
+        masks = Masks.of(request, digest_of(weights), self._site, self._key) if self._key else None
         if masks:
-            self._outbound.check_label(self._request, masks.label, again=stored is not None)
+            self._outbound.check_label(request, masks.label, again=stored is not None)
         if stored:
             update = safetensors.numpy.load(stored)
             return self._sent(int(update.pop(_STEPS)[0]), update, masks)
 
         # All that can fail for want of a file or a model comes first, so that it costs nothing.
-        learner, units = self._learner(), self._units()
-        request = self._request
-        plan = self._budget.charge(request.round, request.noise_factor) if self._budget else self._plain_plan()
-        if plan is None:
+        data = SiteData(self._site.name, self._dataset.size, self._labels, self._learner(), self._units())
+        trained = mechanism.site_round(TrainingRound(request, weights, data, self._budget, self._ledger, self._job))
+        if trained is None:
             return Result(self._trained(0))
-        update = self._update(learner, weights, units, plan)
-        if not self._budget:
-            # Only now, so that a round that was interrupted, and sent nothing, can be trained again.
-            self._ledger.note_unbounded(self._job, request.round)
-        content = safetensors.numpy.save(update | {_STEPS: np.array([plan.steps])})
-        self._ledger.store_reply(run, "train", digest, content)
-        return self._sent(plan.steps, update, masks)
+        steps, update = trained
+        if mechanism.resends_replies:
+            content = safetensors.numpy.save(update | {_STEPS: np.array([steps])})
+            self._ledger.store_reply(request.run, "train", digest, content)
+        return self._sent(steps, update, masks)
 
     def _sent(self, steps: int, update: Weights, masks: Masks | None) -> Result:
         if masks is None:
             return Result(self._trained(steps), update)
         own = Update(update, self._dataset.size, [label in self._labels for label in self._spec.labels])
         return Result(self._trained(steps), mask(own, self._architecture.head_tensors, masks), masks.label)
-
-    def _train_for_trusted_server(self, weights: Weights) -> Result:
-        """No reply is stored or sent twice: two rounds' releases of one sample would cost more than was charged."""
-        assert self._budget is not None
-        learner, units = self._learner(), self._units()
-        paid = self._budget.charge(self._request.round, 1.0)
-        if paid is None:
-            return Result(self._trained(0))
-        plan = self._plain_plan()
-        try:
-            update = self._update(learner, weights, paid.sample(units), plan)
-            if not all(np.isfinite(value).all() for value in update.values()):
-                raise FloatingPointError("The update is not finite. The job's learning rates may be too high.")
-        except Exception as error:
-            # The server would drop the site and name it, which is a release with no noise.
-            log.error("The round failed, and its update counts as zero: %s", trace(error))
-            update = {name: np.zeros(value.shape, self._spec.server.wire_dtype) for name, value in weights.items()}
-        return Result(self._trained(plan.steps), update)
-
-    def _update(self, learner: Learner, weights: Weights, units: Sequence[Unit], plan: Plan | PlainPlan) -> Weights:
-        name, spec = self._site.name, self._spec
-        update = train(
-            learner, weights, units, plan, self._request.round, self._labels, lambda: watcher().stepped(name)
-        )
-        if spec.privacy.mechanism == "weight-noise":
-            update = self._add_weight_noise(learner, update)
-        with np.errstate(over="ignore"):
-            return {
-                key: update[key].astype(spec.server.wire_dtype) for key in shapes_of(self._architecture, spec.trains_a)
-            }
 
     def evaluate(self, weights: Weights) -> Result:
         if self._score_policy == "none":
@@ -194,7 +153,7 @@ class RequestHandler:
     def receive(self, weights: Weights) -> Result:
         site, spec, run = self._site, self._spec, self._request.run
         account = self._budget.account() if self._budget else None
-        stated = guarantee(spec.privacy, self._dataset.unit_name, spec.budgets[site.name], account)
+        stated = self._mechanism.guarantee(spec.privacy, self._dataset.unit_name, spec.budgets[site.name], account)
         info = AdapterInfo(recipe=spec.recipe(), columns=input_columns(self._dataset), run=run)
         card = site_card(site.name, run, spec.digest, stated.statement)
         keep_adapter(
@@ -236,31 +195,15 @@ class RequestHandler:
             raise RefusalError("round", f"The job has rounds 1 to {self._spec.rounds}. Ask for one of those.")
 
     def _learner(self) -> Learner:
-        compute, privacy = self._site.compute, self._spec.privacy
-        isolated = privacy.mechanism == "dp-sgd" and self._site.policy.arithmetic == "isolated"
-        # A cached row was rounded along with the rest of an earlier sample, and a round may depend only on its own.
-        stateless = privacy.mechanism == "powerdp" and privacy.powerdp.level == "unit"
-        cache = None if stateless else self._local.cache(compute)
-        return Learner(load_backbone(self._architecture, compute), self._spec, cache, isolated, self._spec.trains_a)
+        backbone, cache = load_backbone(self._architecture, self._site.compute), self._local.cache(self._site.compute)
+        isolated = self._mechanism.isolates_rows and self._site.policy.arithmetic == "isolated"
+        return Learner(backbone, self._spec, cache, isolated, self._spec.trains_a)
 
     def _units(self) -> list[Unit]:
         if not self._ledger.participation(self._request.run):
             held = Participation(spec=self._spec, canaries=self._dataset.canaries, digest=self._local.digest())
             self._ledger.note_participation(self._request.run, held)
         return [unit for part in self._parts for unit in group_units(part.examples("train"))]
-
-    def _plain_plan(self) -> PlainPlan:
-        spec, steps = self._spec, self._spec.training.local_steps
-        seed = (spec.seed, zlib.crc32(self._site.name.encode()))
-        batch, first = batch_size(spec, self._dataset.size), (self._request.round - 1) * steps
-        return PlainPlan(batch, steps, seed, first, spec.privacy.max_rows_per_unit)
-
-    def _add_weight_noise(self, learner: Learner, update: Weights) -> Weights:
-        dial = self._spec.budgets[self._site.name]
-        assert dial is not None
-        scales = scale_vector(learner, self._labels).cpu() * max(self._request.noise_factor, self._spec.noise_floor)
-        noisy = add_weight_noise(flatten(self._architecture, update), scales, dial, SecureStream())
-        return unflatten(self._architecture, noisy)
 
     def _trained(self, steps: int) -> Trained:
         if self._budget is None:

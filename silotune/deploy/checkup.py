@@ -20,6 +20,7 @@ from silotune.io.files import full_path
 from silotune.privacy import keys
 from silotune.privacy.approvals import Approvals
 from silotune.privacy.budget import lifetime_of
+from silotune.privacy.mechanisms import mechanism_named
 from silotune.privacy.outbound_log import OutboundLog
 from silotune.privacy.secure_sum import pinned
 from silotune.runtime.fleet import connection_fault
@@ -81,7 +82,7 @@ def _ledger(site: Site, folder: Path) -> _Said:
         yield "warning", "The site is paused. `silotune site unpause` ends that."
     if shutil.disk_usage(outbound.ledger.path).free < _LITTLE_SPACE:
         yield "warning", "Its disk has under a gigabyte free. A full disk stops the site."
-    if unproved := sorted({*site.policy.mechanisms} & {"none", "weight-noise"}):
+    if unproved := sorted(name for name in site.policy.mechanisms if not mechanism_named(name).accounted):
         yield "warning", f"The policy permits '{unproved[0]}', under which no budget bounds what leaves."
 
 

@@ -6,20 +6,14 @@ from typing import Literal
 from silotune.errors import RefusalError
 from silotune.io.logs import printable
 from silotune.privacy.approvals import Application, Approvals, State
-from silotune.privacy.budget import Budget, batch_size, lifetime_of
+from silotune.privacy.budget import Budget, lifetime_of
 from silotune.privacy.ledger import Ledger
+from silotune.privacy.mechanisms import mechanism_of
 from silotune.privacy.policy import admit, score_policy
-from silotune.privacy.statement import guarantee
 from silotune.schema.base import Strict
 from silotune.schema.site import Site
 from silotune.schema.spec import JobSpec
 
-_TRUSTED = {
-    "dp-sgd": "Nobody: the noise is added here.",
-    "powerdp": "THE SERVER, and whoever can read it. It gets this site's update with no noise.",
-    "weight-noise": "EVERYONE who sees an update or the model. The noise proves nothing.",
-    "none": "EVERYONE who sees an update or the model.",
-}
 _SCORES = {
     "none": "",
     "noisy": " Noisy scores on the held-out file, within the same budget.",
@@ -122,12 +116,13 @@ def statement(site: Site, ledger: Ledger) -> Statement:
 
 def _terms(spec: JobSpec, site: Site, ledger: Ledger) -> dict[str, str]:
     """For a run that began now."""
-    dataset, privacy = admit(spec, site), spec.privacy
-    budget = Budget(ledger, site, spec, uuid.uuid4().hex) if privacy.accounted else None
+    dataset, mechanism = admit(spec, site), mechanism_of(spec)
+    budget = Budget(ledger, site, spec, uuid.uuid4().hex) if mechanism.accounted else None
     account = budget.account() if budget else None
-    steps, trusted = spec.site_rounds * spec.training.local_steps, _TRUSTED[privacy.mechanism]
-    if privacy.mechanism == "dp-sgd" and site.policy.arithmetic == "batched":
-        trusted = "The server, only not to craft its weights, since `arithmetic` is `batched`. The noise is added here."
+    stated = mechanism.guarantee(spec.privacy, dataset.unit_name, spec.budgets[site.name], account)
+    steps, trusted = spec.site_rounds * spec.training.local_steps, mechanism.explain(stated).trusted_at_site
+    if mechanism.isolates_rows and site.policy.arithmetic == "batched":
+        trusted += " But the server is trusted not to craft its weights, since `arithmetic` is `batched`."
     trained = {"lora": f"LoRA of rank {spec.lora.rank}", "head": "The head alone", "full": "EVERY WEIGHT"}
     update = (
         "masked, though a server that feigns dropouts can isolate it"
@@ -146,8 +141,8 @@ def _terms(spec: JobSpec, site: Site, ledger: Ledger) -> dict[str, str]:
             cost += f" If feedback lowers the noise, at most {budget.most_of_lifetime():.1%}."
     return {
         "Data set": f"{spec.dataset}, of the population {dataset.population}",
-        "Training": f"{trained[spec.training.mode]}: {steps:,} steps of about {batch_size(spec, dataset.size):,} units",
-        "Guarantee": guarantee(privacy, dataset.unit_name, spec.budgets[site.name], account).statement,
+        "Training": f"{trained[spec.training.mode]}: {steps:,} steps of about {spec.batch_size(dataset.size):,} units",
+        "Guarantee": stated.statement,
         "Trusted": trusted,
         "Leaves": f"An update in each of {spec.site_rounds} rounds, {update}.{scores}",
         "Cost": cost,

@@ -6,6 +6,7 @@ from typing import Literal
 
 from silotune.errors import InputError, RefusalError
 from silotune.privacy.ledger import Ledger
+from silotune.privacy.mechanisms import mechanism_of
 from silotune.schema.site import Policy
 from silotune.schema.spec import SHORT, JobSpec
 
@@ -106,8 +107,8 @@ def check_open(db: sqlite3.Connection, run: str) -> None:
 
 def _automatic(spec: JobSpec, policy: Policy, name: str) -> bool:
     epsilon = spec.budgets[name]
-    small = spec.privacy.mechanism == "dp-sgd" and epsilon is not None and epsilon <= (policy.approve_up_to or 0)
-    return small or policy.approval == "automatic"
+    small = epsilon is not None and epsilon <= (policy.approve_up_to or 0)
+    return (small and mechanism_of(spec).approves_automatically) or policy.approval == "automatic"
 
 
 def _set(db: sqlite3.Connection, spec: JobSpec, state: State) -> None:

@@ -4,32 +4,21 @@ from silotune.errors import RefusalError
 from silotune.privacy.accounting import Filter
 from silotune.privacy.calibration import NoiseCalibration, calibrate
 from silotune.privacy.ledger import Job, Ledger
+from silotune.privacy.mechanisms import mechanism_of
 from silotune.privacy.plan import Plan
 from silotune.privacy.policy import score_policy
 from silotune.schema.messages import Account, Event
 from silotune.schema.site import Site
-from silotune.schema.spec import JobSpec, Recipe
-
-_DEFAULT_BATCH_SHARE = 0.2
-_DEFAULT_BATCH_LIMIT = 512
-
-
-def batch_size(spec: Recipe, size: int) -> int:
-    """Expected units a step, from the declared size."""
-    share = spec.training.batch_share
-    by_share = round(share * size) if share else min(round(_DEFAULT_BATCH_SHARE * size), _DEFAULT_BATCH_LIMIT)
-    return min(spec.training.batch_size or max(1, by_share), size)
+from silotune.schema.spec import JobSpec
 
 
 def propose_calibration(spec: JobSpec, site: Site, lifetime: Filter, spent: list[Event]) -> NoiseCalibration:
     size, epsilon = site.datasets[spec.dataset].size, spec.budgets[site.name]
     assert epsilon is not None
-    if spec.privacy.mechanism == "powerdp":
-        rate = spec.privacy.powerdp.rate
-        return calibrate(epsilon, spec.privacy.delta, rate, spec.site_rounds, 1.0, lifetime, spent)
-    steps = spec.site_rounds * spec.training.local_steps
+    releases = mechanism_of(spec).releases(spec, size)
+    assert releases is not None
+    rate, steps, share = releases.sample_rate, spec.site_rounds * releases.per_round, spec.evaluation.budget_share
     evaluations = spec.evaluations if score_policy(spec, site) == "noisy" else 0
-    rate, share = batch_size(spec, size) / size, spec.evaluation.budget_share
     return calibrate(epsilon, spec.privacy.delta, rate, steps, spec.noise_floor, lifetime, spent, evaluations, share)
 
 
@@ -68,13 +57,10 @@ class Budget:
         )
 
     def charge(self, round_: int, noise_factor: float) -> Plan | None:
-        """Pay for a round, or for as much of it as is left. None if nothing is left.
-
-        A round of PowerDP is one step, of whose plan the site does the sampling and the server the rest.
-        """
+        """Pay for a round, or for as much of it as is left. None if nothing is left."""
         calibration, privacy = self._calibration, self._spec.privacy
         noise = self._noise(noise_factor)
-        releases = 1 if privacy.mechanism == "powerdp" else self._spec.training.local_steps
+        releases = calibration.steps // self._spec.site_rounds
         wanted = Event(sample_rate=calibration.sample_rate, noise_multiplier=noise, steps=releases)
         steps = self._ledger.charge(self._job, calibration, round_, wanted)
         if not steps:
@@ -107,7 +93,7 @@ class Budget:
         return min(1.0, lifetime.used([lowest, *calibration.scoring(calibration.evaluations)]))
 
     def _noise(self, factor: float) -> float:
-        if self._spec.privacy.mechanism == "powerdp":
+        if mechanism_of(self._spec).trusts_server:
             return self._calibration.noise_multiplier
         if factor < self._spec.noise_floor:
             raise RefusalError("noise", "The request asks for less noise than the job's floor. Keep to the floor.")

@@ -17,6 +17,7 @@ from silotune.errors import RefusalError
 from silotune.io.files import full_path
 from silotune.privacy.approvals import PAUSED, check_open, check_unpaused
 from silotune.privacy.ledger import Ledger, LedgerError, count_charges, spending
+from silotune.privacy.mechanisms import mechanism_of
 from silotune.schema.evidence import Sent
 from silotune.schema.messages import ONE_ATTEMPT, Request
 from silotune.schema.site import Site
@@ -175,8 +176,7 @@ def _masked_before(db: sqlite3.Connection, request: Request, label: str) -> str 
     """The digest of what was sent under this label, if anything was."""
     query = "SELECT label, digest FROM labels WHERE run = ? AND round = ?"
     used = dict(db.execute(query, (request.run, request.round)).fetchall())
-    # The sums over two cohorts can be subtracted, which only DP-SGD's noise makes harmless.
-    if used.keys() - {label} and request.spec.privacy.mechanism != "dp-sgd":
+    if used.keys() - {label} and not mechanism_of(request.spec).repeats_sums:
         raise RefusalError(ONE_ATTEMPT, "Without DP-SGD this site answers one attempt a round. Go on to the next one.")
     return used.get(label)
 

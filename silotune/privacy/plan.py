@@ -1,8 +1,8 @@
-"""DP-SGD's mechanism. One frozen object samples, clips, adds noise and names the event to charge."""
+"""The Gaussian mechanism. One frozen object samples, clips, adds noise and names the event to charge."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 import torch
 
@@ -14,6 +14,20 @@ Row = TypeVar("Row")
 
 GRID = 1024
 """Points of a release's grid in one deviation of its noise."""
+
+
+class StepPlan(Protocol):
+    """How each step of training turns the units' gradients into the one that is used, with privacy or without."""
+
+    @property
+    def steps(self) -> int: ...
+    @property
+    def noise_deviation(self) -> float: ...
+    def prepare(self, like: torch.Tensor) -> None: ...
+    def zeros(self, like: torch.Tensor) -> torch.Tensor: ...
+    def sample(self, units: Sequence[Sequence[Row]]) -> list[Sequence[Row]]: ...
+    def clip_and_sum(self, gradients: torch.Tensor, weights: torch.Tensor) -> torch.Tensor: ...
+    def add_noise(self, total: torch.Tensor) -> torch.Tensor: ...
 
 
 @dataclass(frozen=True)
@@ -49,6 +63,10 @@ class Plan:
     def prepare(self, like: torch.Tensor) -> None:
         """Optional: start on the next release's noise while the gradients are computed."""
         self.stream.prefetch(like.numel(), like.device)
+
+    def zeros(self, like: torch.Tensor) -> torch.Tensor:
+        """An empty sum. It is in float64, so that a unit does not change how the rest is rounded."""
+        return torch.zeros_like(like, dtype=torch.float64)
 
     def sample(self, units: Sequence[Sequence[Row]]) -> list[Sequence[Row]]:
         """Take each unit independently, and of a large unit a secret choice of its rows."""

@@ -1,6 +1,7 @@
 """Whether a site permits a job. The answer depends on the job and the site file alone; no data is open yet."""
 
 from silotune.errors import RefusalError
+from silotune.privacy.mechanisms import mechanism_of
 from silotune.schema.job import sites_per_round
 from silotune.schema.settings import ScorePolicy
 from silotune.schema.site import Dataset, Site
@@ -22,7 +23,7 @@ def admit(spec: JobSpec, site: Site) -> Dataset:
         raise RefusalError("full_fine_tuning", 'Full fine-tuning is not permitted. Use mode = "lora".')
     if policy.require_secure_sum and not spec.server.secure_sum:
         raise RefusalError("require_secure_sum", "This site needs a secure sum. Set `secure_sum` under [server].")
-    if spec.server.secure_sum and privacy.mechanism == "powerdp":
+    if spec.server.secure_sum and mechanism_of(spec).trusts_server:
         raise RefusalError("secure_sum", "Under `powerdp` no update is masked. Remove `secure_sum`, or use 'dp-sgd'.")
     cohort = sites_per_round(spec.server.fraction, len(spec.budgets))
     if spec.server.secure_sum and cohort < policy.min_cohort:
@@ -45,7 +46,7 @@ def admit(spec: JobSpec, site: Site) -> Dataset:
             if scorer not in policy.scorers:
                 raise RefusalError("scorers", f"The scorer '{scorer}' is not permitted. Ask the site to list it.")
     epsilon = spec.budgets[site.name]
-    if privacy.mechanism != "none":
+    if mechanism_of(spec).needs_epsilon:
         if epsilon is None:
             raise RefusalError("epsilon", f"The job gives the site '{site.name}' no epsilon. Set one.")
         lifetime = site.populations[dataset.population].epsilon
@@ -59,5 +60,5 @@ def admit(spec: JobSpec, site: Site) -> Dataset:
 
 def score_policy(spec: JobSpec, site: Site) -> ScorePolicy:
     """How scores leave the site in this job. Noisy ones need a budget to be charged to."""
-    unaccounted = site.policy.evaluation == "noisy" and spec.privacy.mechanism != "dp-sgd"
+    unaccounted = site.policy.evaluation == "noisy" and not mechanism_of(spec).noisy_scores
     return "none" if unaccounted or site.datasets[spec.dataset].test is None else site.policy.evaluation

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from silotune.privacy.calibration import NoiseCalibration, job_calibration
 from silotune.privacy.ledger import Job, Ledger
-from silotune.privacy.powerdp import ServerPlan
+from silotune.privacy.server_plan import ServerPlan
 from silotune.schema.messages import Account, Event
 from silotune.schema.spec import JobSpec
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from flwr.serverapp import Grid
 
 from silotune.errors import RunError
+from silotune.privacy.mechanisms import mechanism_of
 from silotune.protocol.exchange import OFFLINE, reasons
 from silotune.protocol.roster import Roster
 from silotune.schema.messages import Attempt, Enrolled, Request
@@ -44,14 +45,16 @@ class Cohorts:
             self.left_out = {}
         return self._begin(1, cohort)
 
-    def again(self, round_: int, answered: Sequence[str], report: Mapping[str, SiteRound]) -> Attempt | None:
-        """The attempt without those who failed this one. None if the round has to go without a sum."""
+    def remaining(self, round_: int, answered: Sequence[str], sites: Mapping[str, SiteRound]) -> list[str]:
+        """Who could repeat an attempt that only these have answered. Nobody if the round has to go without a sum."""
         self._dropped |= self.attempt.cohort.keys() - answered
         cohort = willing(self._members, answered)
-        if not cohort and reasons(report):
-            raise RunError(f"Round {round_} has {len(answered)} sites, too few for a secure sum. {reasons(report)}")
-        repeatable = self._spec.privacy.mechanism == "dp-sgd" and cohort
-        return self._begin(self.attempt.number + 1, cohort) if repeatable else None
+        if not cohort and reasons(sites):
+            raise RunError(f"Round {round_} has {len(answered)} sites, too few for a secure sum. {reasons(sites)}")
+        return cohort if mechanism_of(self._spec).repeats_sums else []
+
+    def again(self, cohort: Sequence[str]) -> Attempt:
+        return self._begin(self.attempt.number + 1, cohort)
 
     def _begin(self, number: int, cohort: Sequence[str]) -> Attempt:
         self.attempt = Attempt(number=number, cohort={name: self._members[name].roster[name] for name in cohort})

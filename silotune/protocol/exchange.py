@@ -1,9 +1,9 @@
 """Sending messages, matching the replies to them, and making sense of each."""
 
 import time
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from flwr.app import Message
 from flwr.serverapp import Grid
@@ -48,6 +48,19 @@ def send(grid: Grid, messages: Sequence[Message], timeout: float) -> list[Messag
                 replies.append(reply)
         pending = {key: node for key, node in pending.items() if node in now and now[node] == started.get(node)}
     return replies
+
+
+class RepeatingGrid:
+    """A grid whose `send_and_receive` is `exchange`, which may send more than once."""
+
+    def __init__(self, grid: Grid, exchange: Callable[[Grid, Sequence[Message], float], list[Message]]) -> None:
+        self._grid, self._exchange = grid, exchange
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._grid, name)
+
+    def send_and_receive(self, messages: Iterable[Message], *, timeout: float) -> list[Message]:
+        return self._exchange(self._grid, list(messages), timeout)
 
 
 def outcomes(sent: Mapping[Key, Message], replies: Iterable[Message]) -> dict[Key, Outcome]:

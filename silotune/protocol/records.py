@@ -5,6 +5,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from silotune.io.files import load_json, save_json
+from silotune.privacy.mechanisms import mechanism_of
 from silotune.schema.evidence import RecordedRun, SiteRecord
 from silotune.schema.messages import Answer, Request, Trained
 
@@ -28,7 +29,7 @@ class Records:
             runs, spec, account = dict(record.runs), request.spec, getattr(answer, "account", None)
             if account and account.events:
                 runs[request.run] = RecordedRun(dataset=spec.dataset, events=account.events)
-            elif isinstance(answer, Trained) and answer.steps and not spec.privacy.accounted:
+            elif isinstance(answer, Trained) and answer.steps and not mechanism_of(spec).accounted:
                 steps = min(request.round, spec.site_rounds) * spec.training.local_steps
                 runs[request.run] = RecordedRun(
                     dataset=spec.dataset, events=[], unbounded={spec.privacy.mechanism: steps}

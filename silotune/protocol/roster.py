@@ -10,6 +10,7 @@ from flwr.app import ArrayRecord, Message, MessageType
 from flwr.serverapp import Grid
 
 from silotune.errors import RunError
+from silotune.privacy.mechanisms import mechanism_of
 from silotune.protocol import wire
 from silotune.protocol.exchange import OFFLINE, Outcome, outcomes, send
 from silotune.protocol.records import Records
@@ -80,7 +81,7 @@ class Roster:
         for name, outcome in found.items():
             if isinstance(answer := outcome.answer, Enrolled) and answer.site != name:
                 found[name] = Outcome(fault=f"its key was admitted as '{name}', and its site file says '{answer.site}'")
-            elif isinstance(answer, Enrolled) and (answer.account is None) == self._spec.privacy.accounted:
+            elif isinstance(answer, Enrolled) and (answer.account is None) == mechanism_of(self._spec).accounted:
                 found[name] = Outcome(fault="its account does not fit the job's mechanism")
         return found
 

@@ -4,7 +4,7 @@ from typing import Literal
 
 from silotune.schema.base import Count, Name, Strict
 from silotune.schema.messages import Event
-from silotune.schema.settings import Mechanism
+from silotune.schema.settings import MechanismName
 
 
 class Spending(Strict):
@@ -12,7 +12,7 @@ class Spending(Strict):
 
     population: str
     events: list[Event]
-    unbounded: dict[Mechanism, Count] = {}
+    unbounded: dict[MechanismName, Count] = {}
     """Steps that had no guarantee."""
 
 
@@ -44,7 +44,7 @@ class Sent(Strict):
 class RecordedRun(Strict):
     dataset: Name
     events: list[Event]
-    unbounded: dict[Mechanism, Count] = {}
+    unbounded: dict[MechanismName, Count] = {}
 
 
 class SiteRecord(Strict):

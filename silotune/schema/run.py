@@ -6,7 +6,7 @@ from silotune.schema.base import Strict
 from silotune.schema.columns import Columns
 from silotune.schema.messages import Enrolled, Event
 from silotune.schema.metrics import Metric, Scores, Spread
-from silotune.schema.settings import Mechanism, PowerDP
+from silotune.schema.settings import MechanismName, PowerDP
 from silotune.schema.spec import Recipe
 
 Status = Literal["running", "completed", "interrupted", "failed"]
@@ -77,7 +77,7 @@ class Progress(Strict):
 
 
 class Guarantee(Strict):
-    mechanism: Mechanism
+    mechanism: MechanismName
     unit: str
     budget: float | None = None
     epsilon: float | None = None

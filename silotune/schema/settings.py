@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from silotune.schema.base import Count, Delta, Epsilon, NonNegative, Positive, Share, Strict
 from silotune.schema.metrics import Metric
 
-Mechanism = Literal["dp-sgd", "powerdp", "weight-noise", "none"]
+MechanismName = Literal["dp-sgd", "powerdp", "weight-noise", "none"]
 Strategy = Literal["domain-dp-fedavg", "fedavg", "fedpower", "ffa-lora", "fedsvd"]
 ScorePolicy = Literal["none", "noisy", "releasable"]
 Scale = Annotated[float, Field(ge=0.01, le=100)]
@@ -46,7 +46,7 @@ class PowerDP(Strict):
 
 
 class Privacy(Strict):
-    mechanism: Mechanism = Field(
+    mechanism: MechanismName = Field(
         "dp-sgd", description="`powerdp` trusts the server; `weight-noise` has no formal guarantee; `none` no privacy."
     )
     epsilon: Epsilon | None = Field(None, description="Budget of each site that has no `epsilon` or `domain`.")
@@ -55,11 +55,6 @@ class Privacy(Strict):
     max_rows_per_unit: Count = Field(8, description="Most rows of one unit that a step uses.")
     scales: Scales = Field(Scales(), description="Noise scales by layer and matrix.")
     powerdp: PowerDP = PowerDP()
-
-    @property
-    def accounted(self) -> bool:
-        """Whether the mechanism has a proved bound, and so charges a budget."""
-        return self.mechanism in ("dp-sgd", "powerdp")
 
 
 class Lora(Strict):

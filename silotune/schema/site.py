@@ -11,7 +11,7 @@ from silotune.schema.base import Count, Delta, Epsilon, Name, Strict
 from silotune.schema.columns import Columns
 from silotune.schema.deployment import Address
 from silotune.schema.messages import RosterKey
-from silotune.schema.settings import Compute, Mechanism, ScorePolicy
+from silotune.schema.settings import Compute, MechanismName, ScorePolicy
 from silotune.schema.spec import JobSpec
 
 
@@ -37,7 +37,7 @@ class Policy(Strict):
     models: list[str] = Field(description="Model ids or folders that a job may name.")
     max_epsilon: Epsilon | None = Field(None, description="Largest budget for one job; the lifetime budget if unset.")
     max_delta: Delta = Field(1e-5, description="Largest delta for one job.")
-    mechanisms: list[Mechanism] = Field(
+    mechanisms: list[MechanismName] = Field(
         ["dp-sgd"], description="`powerdp` trusts the server. `weight-noise` and `none` void the guarantee."
     )
     evaluation: ScorePolicy = Field(

@@ -15,6 +15,8 @@ from silotune.schema.settings import Defences, Lora, Privacy, Server, Training
 SHORT = 24
 """Digits of a job's digest that are shown, and that name it."""
 
+_DEFAULT_BATCH_SHARE, _DEFAULT_BATCH_LIMIT = 0.2, 512
+
 
 class Recipe(Strict):
     """What to train, and how: the keys that a job file and the message to the sites have in common."""
@@ -36,6 +38,12 @@ class Recipe(Strict):
     def recipe(self) -> "Recipe":
         """Without the keys of a subclass."""
         return Recipe(**{key: getattr(self, key) for key in Recipe.model_fields})
+
+    def batch_size(self, size: int) -> int:
+        """Expected units a step, at a site of this declared size."""
+        share = self.training.batch_share
+        by_share = round(share * size) if share else min(round(_DEFAULT_BATCH_SHARE * size), _DEFAULT_BATCH_LIMIT)
+        return min(self.training.batch_size or max(1, by_share), size)
 
     @model_validator(mode="after")
     def _fits_the_mode(self) -> Self:

@@ -5,6 +5,7 @@ import re
 
 import jinja2
 
+from silotune.privacy.mechanisms import mechanism_of
 from silotune.schema.job import Job
 from silotune.schema.run import Summary
 from silotune.training.architecture import Architecture
@@ -28,22 +29,14 @@ Labels, in order: {{ job.labels | map("code") | join(", ") }}.
 
 ## Privacy
 
-{% if job.privacy.mechanism == "powerdp" %}
-The sites trained without noise, and the server clipped their updates and added it (PowerDP).
-{{ "Any change to one site's data" if job.privacy.powerdp.level == "site" else "Adding or removing one unit" }} \
-changes the probability of any outcome of training by at most a factor of e^epsilon, plus delta. That holds against the
-other sites and anyone who has this adapter, but **not against the server**.
+{% if words.warning %}
+**{{ words.warning }}**
 
-{{ summary.trust }}
-{% elif proved %}
-Each site ran DP-SGD on its own records. Adding or removing one unit at a site changes the probability of any outcome
-of training by at most a factor of e^epsilon, plus delta. That holds against the server, the other sites and anyone
-who has this adapter.
-{% elif job.privacy.mechanism == "weight-noise" %}
-**No formal guarantee.** Noise was added to the trained weights with no clipping or accounting. Treat this adapter as
-being as sensitive as the records that it was trained on.
-{% else %}
-**Trained without privacy.** Treat this adapter as being as sensitive as the records that it was trained on.
+{% endif %}
+- What is protected: {{ words.protected }}
+{% if proved %}
+- From whom: {{ words.from_whom }}
+- How strongly: {{ words.method }}
 {% endif %}
 
 | Site | Guarantee |
@@ -110,7 +103,8 @@ def model_card(job: Job, summary: Summary) -> str:
     card = environment.from_string(_TEMPLATE).render(
         job=job,
         summary=summary,
-        proved=job.privacy.accounted,
+        proved=mechanism_of(job).accounted,
+        words=mechanism_of(job).explain(next(iter(summary.sites.values())).privacy),
         encoder=encoder,
         texts=texts,
         plain=plain,

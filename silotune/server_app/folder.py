@@ -24,6 +24,7 @@ from silotune.io.files import (
 from silotune.io.resuming import changed_keys
 from silotune.privacy.keys import make_roster_key
 from silotune.privacy.ledger import Ledger
+from silotune.privacy.mechanisms import mechanism_of
 from silotune.privacy.secure_sum import public_key
 from silotune.report import run_report
 from silotune.schema.audit import Audit
@@ -173,7 +174,7 @@ class RunFolder:
             for rows_file, rows in simulation.rows[name].items():
                 write_atomically(file.with_name(rows_file), rows.model_dump_json().encode())
             Ledger.create(file.with_name(site.ledger))
-        if setup.job.privacy.mechanism == "powerdp":
+        if mechanism_of(setup.job).trusts_server:
             Ledger.create(self.ledger)
         manifest = Manifest(
             run=uuid.uuid4().hex,

@@ -3,23 +3,18 @@
 import time
 from dataclasses import replace
 
-from flwr.app import ConfigRecord
 from flwr.serverapp import Grid
 
-from silotune.protocol import wire
-from silotune.protocol.exchange import send
 from silotune.schema.metrics import Scores, signed
 from silotune.schema.run import Progress, Round, SiteRound
 from silotune.server_app.checkpoint import Checkpoint
 from silotune.server_app.validation import Validator
 from silotune.strategies import SiteFedAvg
-from silotune.training.architecture import Weights
 
 
 class Rounds:
     def __init__(self, grid: Grid, strategy: SiteFedAvg, validator: Validator | None) -> None:
         self._grid, self._strategy, self._validator = grid, strategy, validator
-        self._timeout = strategy.spec.server.timeout
 
     def reason_to_stop(self, progress: Progress) -> str | None:
         """Why the run should end before its last round, if it should."""
@@ -37,15 +32,9 @@ class Rounds:
         """The next round."""
         strategy, progress = self._strategy, checkpoint.progress
         number, noise_factor, began = len(progress.history) + 1, strategy.noise_factor, time.monotonic()
-        messages = strategy.configure_train(number, wire.to_record(checkpoint.weights), ConfigRecord(), self._grid)
-        replies = send(self._grid, messages, self._timeout)
-        received = time.monotonic()
-        arrays, _ = strategy.aggregate_train(number, replies)
-        server_seconds = round(time.monotonic() - received, 4)
-        weights = checkpoint.weights if arrays is None else wire.to_weights(arrays)
-
-        sites = dict(strategy.report)
-        for name, scores in self.evaluate(number, weights).items():
+        trained = strategy.train_round(self._grid, number, checkpoint.weights)
+        weights, sites = trained.weights or checkpoint.weights, dict(trained.sites)
+        for name, scores in strategy.evaluate_round(self._grid, number, weights, final=False).items():
             used = account.budget_used if (account := strategy.accounts[name]) else None
             sites[name] = sites.get(name, SiteRound()).model_copy(update={"metrics": scores, "budget_used": used})
         validation = self._validator.score(weights) if self._validator else None
@@ -58,7 +47,7 @@ class Rounds:
         result = Round(
             round=number,
             seconds=round(time.monotonic() - began, 3),
-            server_seconds=server_seconds,
+            server_seconds=round(trained.server_seconds, 4),
             noise_factor=noise_factor,
             validation=validation,
             sites=sites,
@@ -68,15 +57,6 @@ class Rounds:
             initial=progress.initial, history=[*progress.history, result], best_round=best_round, strategy=state
         )
         return replace(checkpoint, weights=weights, server=dict(tensors), progress=progress)
-
-    def evaluate(self, number: int, weights: Weights, *, final: bool = False) -> dict[str, Scores]:
-        """The scores that the sites release: those that `server.evaluate_every` has due, or if `final` all."""
-        strategy = self._strategy
-        messages = strategy.configure_evaluate(
-            number, wire.to_record(weights), ConfigRecord({"final": final}), self._grid
-        )
-        strategy.aggregate_evaluate(number, send(self._grid, messages, self._timeout))
-        return strategy.scores
 
     def _improves(self, validation: Scores, progress: Progress) -> bool:
         assert self._validator is not None

@@ -11,6 +11,7 @@ from silotune.data.inputs import input_columns
 from silotune.errors import InputError, RunError, SilotuneError
 from silotune.io.atomic import replacing_folder, write_atomically
 from silotune.io.files import load_json, save_json
+from silotune.privacy.mechanisms import mechanism_of
 from silotune.progress import watcher
 from silotune.protocol import wire
 from silotune.protocol.enrolment import backbone_of
@@ -78,7 +79,7 @@ class Run:
         self._check_feedback()
         watcher().started(self._strategy.spec, self._checkpoint.progress.history)
         if not self._checkpoint.progress.history and self._job.scores_its_start:
-            initial = self._rounds.evaluate(0, self._checkpoint.weights, final=True)
+            initial = self._strategy.evaluate_round(self._grid, 0, self._checkpoint.weights, final=True)
             self._checkpoint = replace(self._checkpoint, progress=Progress(initial=initial))
         done = len(self._checkpoint.progress.history)
         with round_log(self._folder.tensorboard if self._job.tensorboard else None, done + 1) as log:
@@ -125,7 +126,7 @@ class Run:
         scores = {name: site.metrics for name, site in chosen.sites.items() if site.metrics}
         expected = sum(member.evaluates for member in self._strategy.members.values())
         if chosen.round < self._job.rounds or len(scores) < expected:
-            scores |= self._rounds.evaluate(chosen.round, weights, final=True)
+            scores |= self._strategy.evaluate_round(self._grid, chosen.round, weights, final=True)
         ending = {
             "stopped_early": self._rounds.reason_to_stop(progress),
             "validation": self._validator.score(weights, final=True) if self._validator else None,
@@ -158,7 +159,7 @@ class Run:
 
 def _strategy(setup: Setup, folder: RunFolder, run: str) -> SiteFedAvg:
     job, simulated = setup.job, {name: str(folder.site_file(name)) for name in setup.simulation.sites}
-    if job.privacy.mechanism == "powerdp":
+    if mechanism_of(job).trusts_server:
         return PowerDP(setup.spec, folder.ledger, run=run, simulated=simulated)
     if job.strategy == "fedavg":
         return SiteFedAvg(setup.spec, run=run, simulated=simulated)

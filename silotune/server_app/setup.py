@@ -12,6 +12,7 @@ from silotune.errors import InputError, RefusalError
 from silotune.eval.scorers import load_scorers
 from silotune.privacy.accounting import lifetime_filter
 from silotune.privacy.budget import account, propose_calibration
+from silotune.privacy.mechanisms import mechanism_of
 from silotune.privacy.policy import admit, score_policy
 from silotune.schema.job import Job
 from silotune.schema.messages import Account
@@ -88,7 +89,7 @@ def _rehearse(spec: JobSpec, site: Site) -> Account | None:
     """What the site will answer with a fresh ledger."""
     try:
         admit(spec, site)
-        if not spec.privacy.accounted:
+        if not mechanism_of(spec).accounted:
             return None
         population = site.populations[POPULATION]
         lifetime = lifetime_filter(population.epsilon, population.delta)

@@ -8,7 +8,7 @@ from silotune.data.canaries import planted_records
 from silotune.data.overlap import shared_records
 from silotune.data.record import Record
 from silotune.errors import InputError
-from silotune.privacy.statement import at_several_sites
+from silotune.privacy.mechanisms import mechanism_of
 from silotune.schema.audit import Canaries
 from silotune.schema.job import POOLED, Job
 from silotune.schema.run import SharedRecords
@@ -75,7 +75,8 @@ def _shared(job: Job, partitions: dict[str, Partition]) -> list[SharedRecords]:
     derived = [name for name, part in partitions.items() if part.columns.unit_pattern]
     found = []
     for names, count in shared_records({name: part.train for name, part in partitions.items()}, derived).items():
-        epsilon, delta = at_several_sites(job.privacy, [job.budget(name) or 0.0 for name in names]) or (None, None)
+        bound = mechanism_of(job).at_several_sites(job.privacy, [job.budget(name) or 0.0 for name in names])
+        epsilon, delta = bound if bound and bound[1] < 1 else (None, None)
         found.append(SharedRecords(sites=list(names), count=count, epsilon=epsilon, delta=delta))
     return found
 

@@ -5,7 +5,7 @@ from importlib.metadata import version
 
 from silotune import __version__
 from silotune.eval.fairness import by_group, spreads
-from silotune.privacy.statement import guarantee, trust
+from silotune.privacy.mechanisms import mechanism_of
 from silotune.protocol.enrolment import backbone_of, exposed
 from silotune.schema.job import Job
 from silotune.schema.metrics import Scores
@@ -16,7 +16,7 @@ from silotune.strategies import SiteFedAvg
 def summarise(
     job: Job, manifest: Manifest, strategy: SiteFedAvg, progress: Progress, scores: Mapping[str, Scores], status: Status
 ) -> Summary:
-    history = progress.history
+    history, mechanism = progress.history, mechanism_of(job)
     sites = {}
     for name, enrolled in strategy.members.items():
         rounds = {result.round: result.sites[name] for result in history if name in result.sites}
@@ -32,8 +32,9 @@ def summarise(
             bytes_up=sum(each.bytes_up for each in rounds.values()),
             metrics=scores.get(name),
             initial_metrics=progress.initial.get(name),
-            privacy=guarantee(job.privacy, enrolled.unit, job.budget(name), strategy.accounts[name]),
+            privacy=mechanism.guarantee(job.privacy, enrolled.unit, job.budget(name), strategy.accounts[name]),
         )
+    words = next((mechanism.explain(site.privacy) for site in sites.values()), None)
     batched = [name for name, member in strategy.members.items() if member.batched]
     return Summary(
         status=status,
@@ -49,7 +50,7 @@ def summarise(
         group_fairness=spreads(by_group(scores)),
         scorers=job.evaluation.also(*job.steering_metrics).scorers(),
         shared_records=manifest.shared_records,
-        trust=trust(job.privacy),
+        trust=words.trust if words else None,
         server_noise=strategy.server_noise(),
         caveats=caveats(job, manifest, sites, batched) + exposed(strategy.spec, strategy.members),
         backbone=backbone_of(strategy.members),
@@ -63,17 +64,19 @@ def versions() -> dict[str, str]:
 
 def caveats(job: Job, manifest: Manifest, sites: Mapping[str, SiteSummary], batched: Sequence[str]) -> list[str]:
     """They go into the model card too, so none holds a figure that was counted in the data."""
-    if not job.privacy.accounted:
+    mechanism, found = mechanism_of(job), []
+    if not (mechanism.accounted and sites):
         return []
-    found, at_server = [], job.privacy.mechanism == "powerdp"
     if not manifest.simulated:
         found.append(
             "The guarantee needs each site to have run Silotune's own code, with its ledger intact. `silotune site "
             "start` sees to the first; a plain Flower SuperNode runs whatever code the operator sends."
         )
-    if batched and not at_server:
-        who = "Simulated sites" if manifest.simulated else f"Some sites ({', '.join(batched)})"
-        found.append(f"{who} share passes between rows, which trusts the server not to craft its weights.")
+    if batched and mechanism.isolates_rows and not manifest.simulated:
+        found.append(
+            f"Some sites ({', '.join(batched)}) share passes between rows, which trusts the server not to craft its "
+            "weights."
+        )
     if not all(site.size_declared for site in sites.values()):
         found.append("A simulated site with no declared size uses its true number of units, and treats it as public.")
     if any(site.metrics and not site.metrics.noise for site in sites.values()):
@@ -83,6 +86,5 @@ def caveats(job: Job, manifest: Manifest, sites: Mapping[str, SiteSummary], batc
     if job.start_from:
         found.append("Training began from an earlier adapter. Whatever that one spent or leaked comes on top.")
     if len(manifest.sites) > 1:
-        deltas = "and delta grows about e^epsilon times with each site" if at_server else "and so do their deltas"
-        found.append(f"For someone with records at several sites, those sites' epsilons add up, {deltas}.")
+        found.append(mechanism.explain(next(iter(sites.values())).privacy).several_sites)
     return found

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterable, Mapping
 from typing import ClassVar
 
-from flwr.app import Message, MetricRecord
+from flwr.app import Message
 
 from silotune.errors import InputError
 from silotune.eval.fairness import by_group, spreads
@@ -42,15 +42,15 @@ class DomainDPFedAvg(SiteFedAvg):
         super().__init__(spec, run=run, simulated=simulated)
         self.feedback = feedback
 
-    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
-        means = super().aggregate_evaluate(server_round, replies)
-        if self.feedback and self.feedback.source == "sites" and self.scores and server_round > 0:
-            self._react(self.feedback, self.scores)
-        return means
-
     def observe(self, validation: Scores) -> None:
         if self.feedback and self.feedback.source == "validation":
             self._react(self.feedback, {"validation": validation})
+
+    def _read_scores(self, round_: int, replies: Iterable[Message]) -> dict[str, Scores]:
+        scores = super()._read_scores(round_, replies)
+        if self.feedback and self.feedback.source == "sites" and scores and round_ > 0:
+            self._react(self.feedback, scores)
+        return scores
 
     def _react(self, feedback: Feedback, scores: Mapping[str, Scores]) -> None:
         found = spreads(by_group(scores) if feedback.over == "groups" else scores).get(feedback.metric)

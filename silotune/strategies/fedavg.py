@@ -1,19 +1,23 @@
 """Federated averaging over Silotune's sites, as a Flower strategy."""
 
 import logging
+import time
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, cast
 
+import numpy as np
 from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Strategy
+from flwr.serverapp.strategy import Result, Strategy
 
 from silotune.errors import InputError, RunError
 from silotune.eval.fairness import spreads
+from silotune.privacy.mechanisms import mechanism_of
 from silotune.protocol import enrolment, masked, wire
 from silotune.protocol.cohorts import Cohorts, willing
-from silotune.protocol.exchange import Outcome, reasons, send
+from silotune.protocol.exchange import Outcome, RepeatingGrid, reasons, send
 from silotune.protocol.roster import Roster, scheduled
 from silotune.protocol.update import Update, implausible
 from silotune.schema import settings
@@ -39,6 +43,14 @@ from silotune.training.weights import a_matrices, digest_of, initial_weights, mi
 log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class RoundResult:
+    weights: Weights | None
+    """None where the round leaves them as they were."""
+    sites: dict[str, SiteRound]
+    server_seconds: float = 0.0
+
+
 class SiteFedAvg(Strategy):
     """Size-weighted averaging with a quorum and a check on every update. The sites run Silotune's ClientApp.
 
@@ -60,12 +72,14 @@ class SiteFedAvg(Strategy):
         self.retired: set[str] = set()
         self.noise_factor = 1.0
         self.report: dict[str, SiteRound] = {}
-        """What each site did in the latest round."""
+        """What each site did in the latest `aggregate_train`, whose result has no place for that."""
         self.scores: dict[str, Scores] = {}
-        """What each site released in the latest evaluation."""
+        """What each site released in the latest `aggregate_evaluate`."""
         self._simulated = bool(simulated)
         self._known: Mapping[str, Enrolled] = {}
-        self._grid: Grid | None = None
+        self._round = 0
+        self._abandoned: dict[str, SiteRound] = {}
+        """The sites that the round in hand has left out, or asked in an earlier attempt."""
         self._cohorts = Cohorts(self.spec, self.roster)
         self._optimizer = ServerOptimizer(spec.server)
         self._weights: Weights = {}
@@ -80,39 +94,43 @@ class SiteFedAvg(Strategy):
             self.members = enrolment.enrol(grid, self.roster, self._request(), self._known, waiting)
             self.accounts = {name: member.account for name, member in self.members.items()}
 
+    def train_round(self, grid: Grid, server_round: int, weights: Weights) -> RoundResult:
+        """Ask the sites to train, repeat a secure sum that a dropout has spoilt, and combine the replies."""
+        messages = self.configure_train(server_round, wire.to_record(weights), ConfigRecord(), grid)
+        replies = self._exchange(grid, messages, self.spec.server.timeout)
+        began = time.monotonic()
+        return replace(self._conclude(server_round, replies), server_seconds=time.monotonic() - began)
+
+    def evaluate_round(self, grid: Grid, server_round: int, weights: Weights, *, final: bool) -> dict[str, Scores]:
+        """The scores that the sites release: those that `server.evaluate_every` has due, or if `final` all."""
+        messages = self.configure_evaluate(server_round, wire.to_record(weights), ConfigRecord({"final": final}), grid)
+        return self._read_scores(server_round, send(grid, messages, self.spec.server.timeout))
+
+    def start(self, grid: Grid, *arguments: Any, **options: Any) -> Result:
+        """Flower's own loop, which sends once in a round, over a grid that also repeats a spoilt secure sum."""
+        return super().start(cast(Grid, RepeatingGrid(grid, self._exchange)), *arguments, **options)
+
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> list[Message]:
         self.enrol(grid)
-        self._grid, self._weights = grid, wire.to_weights(arrays)
+        self._round, self._weights, self._abandoned = server_round, wire.to_weights(arrays), {}
         names = [name for name in scheduled(self.spec, list(self.members), server_round) if name not in self.retired]
         least = max([self._quorum(len(names)), *(self.members[name].min_cohort or 0 for name in names)])
         self.roster.wait_for(grid, names, min(least, len(names)), self.spec.server.timeout)
-        if self.spec.server.secure_sum:
-            return self._ask_to_mask(
-                grid, server_round, self._cohorts.first(grid, self._request(), names, self.members)
-            )
-        return self._ask(grid, MessageType.TRAIN, names, arrays, round=server_round)
+        if not self.spec.server.secure_sum:
+            return self._ask(grid, MessageType.TRAIN, names, arrays, round=server_round)
+        attempt = self._cohorts.first(grid, self._request(), names, self.members)
+        self._abandoned = {name: SiteRound(dropped=fault) for name, fault in self._cohorts.left_out.items()}
+        return self._ask_to_mask(grid, attempt)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        self.report = {}
-        outcomes = self.roster.read(replies)
-        updates = self._updates(outcomes)
-        if any(isinstance(each.answer, Refused) and each.answer.rule == ONE_ATTEMPT for each in outcomes.values()):
-            # The round was masked for another cohort before the run was resumed.
-            usable = self._lose(updates)
-        elif self.spec.server.secure_sum:
-            usable = self._summed(server_round, updates)
-        else:
-            self._check_quorum(server_round, len(updates))
-            usable = list(updates.values())
-        for name, result in self.report.items():
-            if result.dropped:
-                log.warning("Round %d goes without site '%s': %s.", server_round, name, result.dropped)
-        weights = self.combine(server_round, self._weights, usable) if usable else None
-        return None if weights is None else wire.to_record(weights), self._round_metrics()
+        result = self._conclude(server_round, replies)
+        self.report, used = result.sites, sum(bool(site.steps and not site.dropped) for site in result.sites.values())
+        metrics = MetricRecord({"sites": used, "noise-factor": self.noise_factor})
+        return None if result.weights is None else wire.to_record(result.weights), metrics
 
     def combine(self, server_round: int, weights: Weights, updates: Sequence[Update]) -> Weights | None:
         """The next weights, from at least one checked update. None leaves them as they are."""
@@ -128,13 +146,7 @@ class SiteFedAvg(Strategy):
         return self._ask(grid, MessageType.EVALUATE, names, arrays, round=server_round, final=final)
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
-        self.scores = {}
-        for name, outcome in self.roster.read(replies).items():
-            if isinstance(outcome.answer, Evaluated):
-                self.scores[name] = outcome.answer.scores
-                self.accounts[name] = outcome.answer.account or self.accounts[name]
-            else:
-                log.warning("Round %d has no score from site '%s': %s.", server_round, name, outcome.fault)
+        self.scores = self._read_scores(server_round, replies)
         return MetricRecord({metric: spread.mean for metric, spread in spreads(self.scores).items()}) or None
 
     def deliver(self, grid: Grid, arrays: ArrayRecord, names: Sequence[str] | None = None) -> list[str]:
@@ -187,9 +199,9 @@ class SiteFedAvg(Strategy):
 
     def _check(self, spec: JobSpec) -> None:
         own = type(self).__name__
-        if spec.privacy.mechanism == "powerdp" and not self.adds_noise:
+        if mechanism_of(spec).trusts_server and not self.adds_noise:
             raise InputError(f"Under `powerdp` the sites add no noise, and {own} adds none either. Use PowerDP.")
-        if spec.privacy.mechanism != "powerdp" and self.adds_noise:
+        if not mechanism_of(spec).trusts_server and self.adds_noise:
             raise InputError(f'{own} is for mechanism = "powerdp". Set that, or use FedPower.')
         # The plain average can serve any other spec: scales and feedback are the sites' business.
         if self.name != "fedavg" and (reason := conflict(self.name, spec, None)):
@@ -197,10 +209,6 @@ class SiteFedAvg(Strategy):
 
     def _averaged(self, weights: Weights, updates: Sequence[Update]) -> Weights:
         return self._optimizer.apply(weights, mean_update(updates, self.architecture.head_tensors))
-
-    def _round_metrics(self) -> MetricRecord:
-        used = sum(bool(site.steps and not site.dropped) for site in self.report.values())
-        return MetricRecord({"sites": used, "noise-factor": self.noise_factor})
 
     def _without_seeded_a(self, arrays: ArrayRecord) -> tuple[ArrayRecord, str | None]:
         """An A that is still as the seed drew it need not be sent."""
@@ -220,18 +228,65 @@ class SiteFedAvg(Strategy):
         request = self._request(noise_factor=self.noise_factor, seeded_a=seeded_a, **fields)
         return self.roster.messages(grid, kind, request, names, arrays)
 
-    def _updates(self, outcomes: Mapping[str, Outcome]) -> dict[str, Update]:
-        """Those that are usable. Every outcome goes into `report`."""
-        updates = {}
-        for name, outcome in outcomes.items():
-            self.report[name] = result = self._take(name, outcome)
-            if result.steps and not result.dropped:
-                member = self.members[name]
-                updates[name] = Update(outcome.tensors, member.size, [x in member.labels for x in self.spec.labels])
-        return updates
+    def _exchange(self, grid: Grid, messages: Sequence[Message], timeout: float) -> list[Message]:
+        """The replies to these messages, or under a secure sum those to its last attempt."""
+        replies = send(grid, messages, timeout)
+        while self.spec.server.secure_sum and messages and messages[0].metadata.message_type == MessageType.TRAIN:
+            sites, updates, again = self._read_updates(self._round, replies)
+            if not again:
+                break
+            self._abandoned = sites | _lost(sites, updates.keys() - again)
+            messages = self._ask_to_mask(grid, self._cohorts.again(again))
+            replies = send(grid, messages, timeout)
+        return replies
+
+    def _conclude(self, round_: int, replies: Iterable[Message]) -> RoundResult:
+        sites, updates, again = self._read_updates(round_, replies)
+        usable = list(updates.values())
+        if again is not None:
+            sites, usable = sites | _lost(sites, updates), []
+        elif self.spec.server.secure_sum:
+            usable = [masked.unmask(usable, self._update_shapes, self.architecture.head_tensors)]
+        for name, result in sites.items():
+            if result.dropped:
+                log.warning("Round %d goes without site '%s': %s.", round_, name, result.dropped)
+        weights = self.combine(round_, self._weights, usable) if usable else None
+        return RoundResult(weights and {name: np.ascontiguousarray(value) for name, value in weights.items()}, sites)
+
+    def _read_updates(
+        self, round_: int, replies: Iterable[Message]
+    ) -> tuple[dict[str, SiteRound], dict[str, Update], list[str] | None]:
+        """What each site did, the usable updates, and for an incomplete secure sum the sites to ask again, if any."""
+        outcomes = self.roster.read(replies)
+        sites = self._abandoned | {name: self._take(name, outcome) for name, outcome in outcomes.items()}
+        updates = {
+            name: Update(outcome.tensors, member.size, [label in member.labels for label in self.spec.labels])
+            for name, outcome in outcomes.items()
+            if sites[name].steps and not sites[name].dropped and (member := self.members[name])
+        }
+        if any(isinstance(each.answer, Refused) and each.answer.rule == ONE_ATTEMPT for each in outcomes.values()):
+            # The round was masked for another cohort before the run was resumed.
+            return sites, updates, []
+        # A site whose budget is spent has left in good order, and no longer counts.
+        quorum = self._quorum(len(updates) + sum(bool(site.dropped) for site in sites.values()))
+        if len(updates) < quorum:
+            raise RunError(f"Round {round_} has {len(updates)} usable updates and needs {quorum}. {reasons(sites)}")
+        if not self.spec.server.secure_sum or (updates and updates.keys() == self._cohorts.attempt.cohort.keys()):
+            return sites, updates, None
+        return sites, updates, self._cohorts.remaining(round_, list(updates), sites)
+
+    def _read_scores(self, round_: int, replies: Iterable[Message]) -> dict[str, Scores]:
+        scores = {}
+        for name, outcome in self.roster.read(replies).items():
+            if isinstance(outcome.answer, Evaluated):
+                scores[name] = outcome.answer.scores
+                self.accounts[name] = outcome.answer.account or self.accounts[name]
+            else:
+                log.warning("Round %d has no score from site '%s': %s.", round_, name, outcome.fault)
+        return scores
 
     def _take(self, name: str, outcome: Outcome) -> SiteRound:
-        answer, earlier = outcome.answer, self.report.get(name, SiteRound())
+        answer, earlier = outcome.answer, self._abandoned.get(name, SiteRound())
         down, up = earlier.bytes_down + self.roster.bytes_sent(name), earlier.bytes_up + outcome.tensor_bytes
         if not isinstance(answer, Trained):
             return SiteRound(dropped=outcome.fault, bytes_down=down, bytes_up=up)
@@ -252,36 +307,14 @@ class SiteFedAvg(Strategy):
             return masked.misshapen(change, self._update_shapes, len(self.spec.labels))
         return mismatch(change, self._update_shapes) or implausible(change)
 
-    def _ask_to_mask(self, grid: Grid, round_: int, attempt: Attempt) -> list[Message]:
+    def _ask_to_mask(self, grid: Grid, attempt: Attempt) -> list[Message]:
         arrays = wire.to_record(self._weights)
-        return self._ask(grid, MessageType.TRAIN, list(attempt.cohort), arrays, round=round_, attempt=attempt)
-
-    def _summed(self, round_: int, updates: dict[str, Update]) -> list[Update]:
-        """The round's secure sum as one update, after as many more attempts as dropouts call for."""
-        assert self._grid is not None
-        cohorts = self._cohorts
-        self.report |= {name: SiteRound(dropped=fault) for name, fault in cohorts.left_out.items()}
-        while True:
-            self._check_quorum(round_, len(updates))
-            if updates and updates.keys() == cohorts.attempt.cohort.keys():
-                return [masked.unmask(list(updates.values()), self._update_shapes, self.architecture.head_tensors)]
-            attempt = cohorts.again(round_, list(updates), self.report)
-            if attempt is None:
-                return self._lose(updates)
-            self._lose(updates.keys() - attempt.cohort)
-            messages = self._ask_to_mask(self._grid, round_, attempt)
-            updates = self._updates(self.roster.read(send(self._grid, messages, self.spec.server.timeout)))
-
-    def _lose(self, names: Iterable[str]) -> list[Update]:
-        lost = {"dropped": "another site left the secure sum, which could not be repeated with this one"}
-        self.report |= {name: self.report[name].model_copy(update=lost) for name in names}
-        return []
+        return self._ask(grid, MessageType.TRAIN, list(attempt.cohort), arrays, round=self._round, attempt=attempt)
 
     def _quorum(self, able: int) -> int:
         return min(self.spec.server.quorum or able // 2 + 1, able)
 
-    def _check_quorum(self, round_: int, usable: int) -> None:
-        """A site whose budget is spent has left in good order, and no longer counts."""
-        quorum = self._quorum(usable + sum(bool(result.dropped) for result in self.report.values()))
-        if usable < quorum:
-            raise RunError(f"Round {round_} has {usable} usable updates and needs {quorum}. {reasons(self.report)}")
+
+def _lost(sites: Mapping[str, SiteRound], names: Iterable[str]) -> dict[str, SiteRound]:
+    lost = {"dropped": "another site left the secure sum, which could not be repeated with this one"}
+    return {name: sites[name].model_copy(update=lost) for name in names}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message
 from flwr.serverapp import Grid
 from pydantic import TypeAdapter
 
@@ -13,11 +13,10 @@ from silotune.errors import InputError
 from silotune.privacy.ledger import Ledger
 from silotune.privacy.server_budget import ServerBudget, server_plan
 from silotune.privacy.statement import server_noise
-from silotune.protocol import wire
 from silotune.protocol.update import Update
 from silotune.schema.run import ServerNoise, SiteRound
 from silotune.schema.spec import JobSpec
-from silotune.strategies.fedavg import SiteFedAvg
+from silotune.strategies.fedavg import RoundResult, SiteFedAvg
 from silotune.strategies.private_mean import clipped_mean, private_step
 from silotune.training.architecture import Weights
 from silotune.training.weights import digest_of, mismatch
@@ -53,16 +52,6 @@ class PowerDP(SiteFedAvg):
         messages = super().configure_train(server_round, arrays, config, grid)
         return [] if self._released(server_round) else messages
 
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        if not (stored := self._released(server_round)):
-            return super().aggregate_train(server_round, replies)
-        weights = safetensors.numpy.load(stored)
-        self.report = _Report.validate_json(weights.pop(_REPORT).tobytes())
-        self.retired |= {name for name, site in self.report.items() if site.retired}
-        return wire.to_record(weights), self._round_metrics()
-
     def combine(self, server_round: int, weights: Weights, updates: Sequence[Update]) -> Weights | None:
         # The sites have paid for these updates to be released once. No later call may find them again.
         self.roster.forget()
@@ -73,14 +62,25 @@ class PowerDP(SiteFedAvg):
         labels = [member.labels for member in self.members.values()]
         supervisors = [sum(label in held for held in labels) for label in self.spec.labels]
         mean = clipped_mean(weights, updates, self._factors(), plan)
-        result = private_step(mean, plan, supervisors, self.spec.server.learning_rate or 1.0)
-        stored = result | {_REPORT: np.frombuffer(_Report.dump_json(self.report), np.uint8)}
-        self._ledger.store_reply(self.run, f"round {server_round}", digest_of(weights), safetensors.numpy.save(stored))
-        return result
+        return private_step(mean, plan, supervisors, self.spec.server.learning_rate or 1.0)
 
     def server_noise(self) -> ServerNoise:
         plan = server_plan(self.spec, self.accounts.values())
         return server_noise(plan, self.architecture.size, self._budget.events())
+
+    def _conclude(self, round_: int, replies: Iterable[Message]) -> RoundResult:
+        if stored := self._released(round_):
+            weights = safetensors.numpy.load(stored)
+            sites = _Report.validate_json(weights.pop(_REPORT).tobytes())
+            self.retired |= {name for name, site in sites.items() if site.retired}
+            return RoundResult(weights, sites)
+        result = super()._conclude(round_, replies)
+        if result.weights is not None:
+            content = safetensors.numpy.save(
+                result.weights | {_REPORT: np.frombuffer(_Report.dump_json(result.sites), np.uint8)}
+            )
+            self._ledger.store_reply(self.run, f"round {round_}", digest_of(self._weights), content)
+        return result
 
     def _released(self, round_: int) -> bytes | None:
         return self._ledger.stored_reply(self.run, f"round {round_}", digest_of(self._weights))

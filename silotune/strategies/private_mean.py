@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from silotune.privacy.powerdp import Release, ServerPlan, shrinking
+from silotune.privacy.server_plan import Release, ServerPlan, shrinking
 from silotune.protocol.update import Update
 from silotune.strategies.adapters import adapter, as_weights, head_of, layers, product_change
 from silotune.strategies.lowrank import Product, orthonormal, singular_form, truncate, weighted_sum

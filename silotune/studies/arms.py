@@ -9,7 +9,6 @@ from pydantic import ValidationError
 
 from silotune.errors import InputError, nearest
 from silotune.io.files import apply_overrides, describe
-from silotune.privacy.budget import batch_size
 from silotune.schema.job import Job
 from silotune.schema.settings import FROZEN_A, Scales
 from silotune.server_app.jobs import as_document
@@ -110,7 +109,7 @@ def _arm(name: str, change: _Change, sets: Mapping[str, list[str]], load: Callab
 
 def _built_in(setup: Setup) -> dict[str, _Change]:
     spec = setup.spec
-    batch = sum(batch_size(spec, site.datasets[spec.dataset].size) for site in setup.simulation.sites.values())
+    batch = sum(spec.batch_size(site.datasets[spec.dataset].size) for site in setup.simulation.sites.values())
     strictest = min((epsilon for epsilon in spec.budgets.values() if epsilon), default=None)
     plain = "non-private"
     return {

@@ -12,7 +12,7 @@ from silotune.eval.scorers import load_scorers
 from silotune.eval.scores import resample, score
 from silotune.io.atomic import write_atomically
 from silotune.io.files import apply_overrides, describe, save_json
-from silotune.privacy.budget import batch_size
+from silotune.privacy.plain import PlainPlan
 from silotune.progress import watcher
 from silotune.schema.metrics import main_metric
 from silotune.schema.run import AdapterInfo
@@ -27,7 +27,6 @@ from silotune.training.backbone import load_backbone
 from silotune.training.cache import FrozenCache
 from silotune.training.hardware import choose_device
 from silotune.training.learner import Learner, group_units
-from silotune.training.plain import PlainPlan
 from silotune.training.trainer import train
 from silotune.training.weights import initial_weights
 
@@ -71,7 +70,7 @@ def compare_here(subject: Subject, recipe: Recipe, folder: Path) -> OwnCompariso
     def fit(name: str, weights: Weights, how: Recipe) -> Weights:
         watcher().comparing(f"Training '{name}'")
         learner, steps = Learner(backbone, how, cache), how.training.local_steps
-        batch = min(len(units), batch_size(how, holder.dataset.size))
+        batch = min(len(units), how.batch_size(holder.dataset.size))
         for number in range(1, how.rounds + 1):
             plan = PlainPlan(batch, steps, (how.seed,), (number - 1) * steps, plain.max_rows_per_unit)
             change = train(learner, weights, units, plan, number, subject.labels(holder))

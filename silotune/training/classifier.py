@@ -7,6 +7,7 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy, pad
 
 from silotune.data.record import UNSUPERVISED, Example
+from silotune.privacy.mechanisms import mechanism_of
 from silotune.schema.spec import Recipe
 from silotune.training.backbone import Backbone
 from silotune.training.cache import FrozenCache
@@ -47,7 +48,7 @@ class Classifier:
         self._spread = (features - mean).square().sum(1).mean().sqrt().clamp(min=1e-6)
         self._common = mean / mean.norm().clamp(min=1e-12)
         self._shrink = (_COMMON * self._spread / mean.norm()).clamp(max=1.0)
-        balanced = recipe.privacy.mechanism == "dp-sgd" and not backbone.architecture.head_only
+        balanced = mechanism_of(recipe).clips_units and not backbone.architecture.head_only
         if balanced and backbone not in _responses:
             _responses[backbone] = self._measure_response()
         self._response = _responses[backbone] if balanced else None

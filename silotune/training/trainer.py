@@ -7,12 +7,11 @@ from typing import Protocol
 import torch
 
 from silotune.io.logs import trace
-from silotune.privacy.plan import Plan
+from silotune.privacy.plan import StepPlan
 from silotune.privacy.stream import SecureStream
 from silotune.training.architecture import Weights
 from silotune.training.learner import Learner, Unit
 from silotune.training.optimizer import Optimizer, rate_factor
-from silotune.training.plain import PlainPlan
 from silotune.training.weights import flatten, unflatten, view
 
 log = logging.getLogger(__name__)
@@ -34,7 +33,7 @@ def train(
     learner: Learner,
     weights: Weights,
     units: Sequence[Unit],
-    plan: Plan | PlainPlan,
+    plan: StepPlan,
     round_: int,
     labels: Sequence[str],
     on_step: Callable[[], None] = lambda: None,
@@ -72,17 +71,15 @@ def train(
 
 
 def released_gradient(
-    source: GradientSource, flat: torch.Tensor, units: Sequence[Unit], plan: Plan | PlainPlan
+    source: GradientSource, flat: torch.Tensor, units: Sequence[Unit], plan: StepPlan
 ) -> torch.Tensor:
     """One step of the plan: sample, clip, sum and add noise."""
     plan.prepare(flat)
     return plan.add_noise(batch_total(source, flat, plan.sample(units), plan))
 
 
-def batch_total(
-    learner: GradientSource, flat: torch.Tensor, sample: Sequence[Unit], plan: Plan | PlainPlan
-) -> torch.Tensor:
-    """The sum over a sample. A private one is in float64, so that a unit does not change how the rest is rounded."""
+def batch_total(learner: GradientSource, flat: torch.Tensor, sample: Sequence[Unit], plan: StepPlan) -> torch.Tensor:
+    """The sum over a sample."""
     if learner.isolated:
         return _isolated_total(learner, flat, sample, plan)
     while True:
@@ -96,10 +93,10 @@ def batch_total(
 
 
 def _isolated_total(
-    learner: GradientSource, flat: torch.Tensor, sample: Sequence[Unit], plan: Plan | PlainPlan
+    learner: GradientSource, flat: torch.Tensor, sample: Sequence[Unit], plan: StepPlan
 ) -> torch.Tensor:
     """Here not even an error ties one unit to the rest: a failed reply would say that the unit was sampled."""
-    total = torch.zeros_like(flat, dtype=torch.float64)
+    total = plan.zeros(flat)
     for unit in sample:
         try:
             total += _total(learner, flat, [unit], plan)
@@ -108,9 +105,8 @@ def _isolated_total(
     return total
 
 
-def _total(learner: GradientSource, flat: torch.Tensor, sample: Sequence[Unit], plan: Plan | PlainPlan) -> torch.Tensor:
-    # A plain step has no bound for rounding to break, and a whole model's gradient is dear to copy in float64.
-    total = torch.zeros_like(flat, dtype=torch.float32 if isinstance(plan, PlainPlan) else torch.float64)
+def _total(learner: GradientSource, flat: torch.Tensor, sample: Sequence[Unit], plan: StepPlan) -> torch.Tensor:
+    total = plan.zeros(flat)
     for gradients, class_weights in learner.unit_gradients(flat, sample):
         total += plan.clip_and_sum(gradients, class_weights)
     return total

@@ -13,7 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from silotune.client_app import handler
+from silotune.client_app import training_round
 from tests import jobs
 
 SILOTUNE = str(Path(sys.executable).with_name("silotune"))
@@ -112,7 +112,7 @@ def test_an_out_folder_that_holds_anything_is_left_alone(command, job, tmp_path)
 
 
 def test_a_failed_run_exits_with_1(command, job, tmp_path, monkeypatch):
-    monkeypatch.setattr(handler, "train", None)
+    monkeypatch.setattr(training_round, "train", None)
     code, _, err = command("run", job, "--out", "run")
     assert (code, "0 usable updates" in err) == (1, True)
     assert json.loads((tmp_path / "run/summary.json").read_text())["status"] == "failed"

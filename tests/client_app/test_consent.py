@@ -7,7 +7,7 @@ import safetensors.numpy
 
 import silotune
 from silotune.client_app import dataset as local
-from silotune.client_app import handler
+from silotune.client_app import training_round
 from silotune.io.files import load_json
 from silotune.schema.run import Summary
 from tests import jobs
@@ -94,8 +94,8 @@ def test_policy_approves_only_private_jobs_up_to_its_budget(tmp_path, model_of):
 
 
 def test_a_pause_withholds_even_work_in_hand(operator, hospital, approved, monkeypatch):
-    train = handler.train
-    monkeypatch.setattr(handler, "train", lambda *given: hospital.pause() or train(*given))
+    train = training_round.train
+    monkeypatch.setattr(training_round, "train", lambda *given: hospital.pause() or train(*given))
     assert (operator.send("train").rule, operator.tensors) == ("paused", {})
     assert operator.send("query").rule == "paused"
     hospital.pause(False)

@@ -12,7 +12,7 @@ from flwr.app import ConfigRecord, Context, RecordDict
 
 from silotune import load_job
 from silotune.client_app import dataset as local
-from silotune.client_app import handler
+from silotune.client_app import handler, training_round
 from silotune.client_app.app import app
 from silotune.protocol import wire
 from silotune.runtime.grid import identity
@@ -115,7 +115,7 @@ def test_a_marker_in_the_data_or_in_an_exception_is_in_no_reply(tmp_path, model_
     def broken(*arguments):
         raise RuntimeError(f"could not handle {MARKER}")
 
-    monkeypatch.setattr(handler, "train", broken)
+    monkeypatch.setattr(training_round, "train", broken)
     monkeypatch.setattr(handler, "score", broken)
     ask("train", round=2)
     ask("evaluate")
@@ -148,7 +148,7 @@ def test_a_repeated_request_gets_the_stored_reply_and_any_other_a_new_charge(ope
 def test_a_kill_between_charge_and_reply_refunds_nothing(operator):
     script = (
         "import os, sys; from pathlib import Path; from tests.client_app.test_site import *\n"
-        "handler.train = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)\n"
+        "training_round.train = lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)\n"
         "Operator(Path(sys.argv[1]), sys.argv[2]).send('train')"
     )
     killed = subprocess.run([sys.executable, "-c", script, str(operator.folder), operator.model], check=False)

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from silotune.privacy.clipping import clipped_sum
+from silotune.privacy.plain import PlainPlan
 from silotune.privacy.plan import GRID, Plan
 from silotune.privacy.stream import SecureStream
-from silotune.training.plain import PlainPlan
 
 
 def plan(**changes):

@@ -10,7 +10,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import silotune
-from silotune.client_app import handler
+from silotune.client_app import training_round
 from silotune.privacy.ledger import Ledger
 from silotune.server_app.checkpoint import Checkpoint
 from tests import jobs
@@ -133,7 +133,7 @@ def test_a_run_folder_takes_one_process_at_a_time(tmp_path, model_of):
 def test_a_crash_at_the_sites_leaves_a_failed_run_that_can_be_resumed(tmp_path, model_of, monkeypatch):
     job = jobs.write_job(tmp_path, model_of("bert"))
     with monkeypatch.context() as patch:
-        patch.setattr(handler, "train", None)
+        patch.setattr(training_round, "train", None)
         with pytest.raises(silotune.RunError, match="0 usable updates"):
             silotune.run(job, out=tmp_path / "run")
     assert json.loads((tmp_path / "run/summary.json").read_text())["status"] == "failed"

@@ -12,7 +12,7 @@ from flwr.app import ConfigRecord
 
 import silotune
 from silotune import InputError, load_job
-from silotune.client_app import handler
+from silotune.client_app import training_round
 from silotune.privacy.ledger import Ledger
 from silotune.privacy.statement import shared_lines
 from silotune.protocol import wire
@@ -105,7 +105,7 @@ def test_the_server_adds_the_most_noise_that_any_site_needs(tmp_path, model_of):
 
 
 def test_every_round_trains_on_a_fresh_secret_sample_with_no_cache(hospitals, monkeypatch):
-    calls = fail_once(monkeypatch, handler, "train", 0)
+    calls = fail_once(monkeypatch, training_round, "train", 0)
     hospitals.train(keys(level="unit", sample_rate=0.5) | {"rounds": 4})
     samples = [frozenset(unit[0].record.unit for unit in units) for _, _, units, *_ in calls]
     assert len(set(samples)) == 12
@@ -122,7 +122,7 @@ def test_an_empty_sample_answers_like_any_other(hospitals):
 @pytest.mark.parametrize("value", [np.nan, 1e30])
 def test_no_update_gets_its_site_dropped_and_named(hospitals, monkeypatch, value):
     monkeypatch.setattr(
-        handler, "train", lambda _, weights, *rest: {n: np.full_like(v, value) for n, v in weights.items()}
+        training_round, "train", lambda _, weights, *rest: {n: np.full_like(v, value) for n, v in weights.items()}
     )
     hospitals.train(keys() | {"rounds": 1})
     sites = json.loads((hospitals.run / "metrics.jsonl").read_text())["sites"]
@@ -190,7 +190,7 @@ def test_in_ones_own_app_no_update_is_released_twice_and_every_round_replays(hos
 
 
 def test_a_site_whose_training_fails_is_not_named(hospitals, monkeypatch):
-    fail_once(monkeypatch, handler, "train", 2)
+    fail_once(monkeypatch, training_round, "train", 2)
     hospitals.train(keys() | {"rounds": 1})
     assert not any(
         site["dropped"] for site in json.loads((hospitals.run / "metrics.jsonl").read_text())["sites"].values()

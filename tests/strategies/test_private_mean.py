@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from silotune.privacy.powerdp import ServerPlan
+from silotune.privacy.server_plan import ServerPlan
 from silotune.privacy.stream import SecureStream
 from silotune.schema.settings import PowerDP
 from silotune.strategies.private_mean import clipped_mean, private_step

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import silotune
-from silotune.client_app import handler
+from silotune.client_app import training_round
 from silotune.eval.scores import interval
 from silotune.schema.study import MEAN
 from silotune.studies.statistics import over_runs
@@ -53,8 +53,8 @@ def test_pooled_trains_on_every_sites_rows_and_labels(tmp_path, model_of, monkey
     job = jobs.write_job(
         tmp_path, model_of("bert"), task="multi-label", labels=["=acute", "fever"], site=site, rounds=1
     )
-    seen, train = [], handler.train
-    monkeypatch.setattr(handler, "train", lambda *given: seen.append(given) or train(*given))
+    seen, train = [], training_round.train
+    monkeypatch.setattr(training_round, "train", lambda *given: seen.append(given) or train(*given))
     result = silotune.compare(job, out=tmp_path / "study", overrides=['compare.arms=["pooled"]'])
     ((_, _, units, _, _, labels, _),) = seen
     assert (len(units), sum(map(len, units)), labels) == (40 + 60, 120, ["=acute", "fever"])

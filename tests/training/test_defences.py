@@ -9,12 +9,12 @@ import silotune
 from silotune import InputError, load_job
 from silotune.data.goldfish import with_fewer_targets
 from silotune.data.record import Example, Record
+from silotune.privacy.plain import PlainPlan
 from silotune.privacy.plan import Plan
 from silotune.training.cache import FrozenCache
 from silotune.training.inference import token_losses
 from silotune.training.merging import save_merged
 from silotune.training.neftune import noisy_embeddings
-from silotune.training.plain import PlainPlan
 from silotune.training.trainer import batch_total, train
 from silotune.training.weights import flatten
 from tests import jobs

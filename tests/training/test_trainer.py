@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 import torch
 
+from silotune.privacy.plain import PlainPlan
 from silotune.privacy.plan import Plan
 from silotune.privacy.stream import SecureStream
 from silotune.schema.settings import Training
 from silotune.training import learner as learner_module
 from silotune.training.optimizer import Optimizer, rate_factor
-from silotune.training.plain import PlainPlan
 from silotune.training.trainer import batch_total, scale_vector, train
 from silotune.training.weights import flatten
 from tests.training import rig

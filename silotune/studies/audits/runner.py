@@ -6,6 +6,7 @@ from typing import Any, get_args
 from silotune.client_app.dataset import keeping_data
 from silotune.io.atomic import write_atomically
 from silotune.io.files import load_json, save_json
+from silotune.privacy.mechanisms import mechanism_of
 from silotune.progress import watcher
 from silotune.report import audit_report
 from silotune.schema.audit import Audit, Auditing, Part
@@ -84,7 +85,7 @@ def _membership(subject: Subject, settings: Auditing, notes: list[str]) -> dict[
 
 def _epsilon(subject: Subject, settings: Auditing, notes: list[str]) -> dict[str, Any]:
     privacy = subject.recipe.privacy
-    if privacy.mechanism != "dp-sgd":
+    if not mechanism_of(subject.recipe).clips_units:
         notes.append(f"The epsilon audit is of DP-SGD, and this run's mechanism is {privacy.mechanism}.")
         return {}
     claims: dict[Claim, list[str]] = {}

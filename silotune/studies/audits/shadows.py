@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from silotune.privacy.budget import batch_size
-from silotune.privacy.plan import Plan
+from silotune.privacy.mechanisms import mechanism_of
+from silotune.privacy.plain import PlainPlan
+from silotune.privacy.plan import Plan, StepPlan
 from silotune.protocol.update import Update
 from silotune.strategies.averaging import ServerOptimizer, mean_update
 from silotune.studies.audits.subject import Holder, Subject
 from silotune.training.architecture import Weights
 from silotune.training.learner import Unit
-from silotune.training.plain import PlainPlan
 from silotune.training.trainer import train
 from silotune.training.weights import initial_weights
 
@@ -29,11 +29,11 @@ def train_shadow(subject: Subject, shares: Sequence[Sequence[Unit]], number: int
     return weights
 
 
-def _plan(subject: Subject, holder: Holder, size: int, number: int, round_: int) -> Plan | PlainPlan:
+def _plan(subject: Subject, holder: Holder, size: int, number: int, round_: int) -> StepPlan:
     """A unit is used as often as it was in the run, and under the same noise."""
     recipe, declared = subject.recipe, holder.dataset.size
-    rate, steps, privacy = batch_size(recipe, declared) / declared, recipe.training.local_steps, recipe.privacy
-    if privacy.mechanism != "dp-sgd":
+    rate, steps, privacy = recipe.batch_size(declared) / declared, recipe.training.local_steps, recipe.privacy
+    if not mechanism_of(recipe).clips_units:
         batch = max(1, round(rate * size))
         return PlainPlan(batch, steps, (recipe.seed, number), (round_ - 1) * steps, privacy.max_rows_per_unit)
     events = holder.claim.events if holder.claim else ()

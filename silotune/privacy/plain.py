@@ -1,4 +1,4 @@
-"""Steps with no privacy: the counterpart of `privacy.plan.Plan` that neither clips nor adds noise."""
+"""Steps with no privacy: the counterpart of `Plan` that neither clips nor adds noise."""
 
 from collections.abc import Sequence
 from typing import TypeVar
@@ -22,6 +22,10 @@ class PlainPlan:
 
     def prepare(self, like: torch.Tensor) -> None:
         """There is no noise to draw."""
+
+    def zeros(self, like: torch.Tensor) -> torch.Tensor:
+        """There is no bound for rounding to break, and a whole model's gradient is dear to copy in float64."""
+        return torch.zeros_like(like, dtype=torch.float32)
 
     def sample(self, units: Sequence[Sequence[Row]]) -> list[Sequence[Row]]:
         batches = max(1, len(units) // self._batch_size)
