@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from pydantic import ValidationError
 from scipy.special import expit, softmax
 
@@ -17,6 +18,7 @@ from silotune.io.files import describe
 from silotune.schema.columns import Columns
 from silotune.schema.run import AdapterInfo
 from silotune.schema.settings import Compute
+from silotune.schema.spec import Recipe
 from silotune.training.adapter import find_adapter, load_info, load_weights
 from silotune.training.architecture import Architecture
 from silotune.training.backbone import load_backbone
@@ -62,7 +64,7 @@ def predict(
         compute, given = Compute(device=device, precision="fp32"), Columns.model_validate(dict(columns or {}))
     except ValidationError as error:
         raise InputError(describe(error)) from None
-    records = _typed(texts, info) if file is None else _read(locate(str(file), Path.cwd()), given, info)
+    records = typed_inputs(texts, info) if file is None else read_inputs(locate(str(file), Path.cwd()), given, info)
     recipe = info.recipe
     architecture = Architecture.of(recipe, model)
     weights, encoder = load_weights(folder, architecture), architecture.encoder(recipe.training)
@@ -70,13 +72,16 @@ def predict(
 
     if recipe.task == "generation":
         prompts = prompts_for(learner, encoder, records, max_new_tokens)
-        answers = generate(learner, weights, prompts, encoder.stop_ids, max_new_tokens)
-        return [
-            Prediction(r.row + 1, text=text, stopped=ended) for r, (text, ended) in zip(records, answers, strict=True)
-        ]
-    logits = class_logits(learner, weights, encoder.prompts(records))
-    several = recipe.task == "multi-label"
-    predictions = []
+        return answered(records, generate(learner, weights, prompts, encoder.stop_ids, max_new_tokens))
+    return classified(records, class_logits(learner, weights, encoder.prompts(records)), recipe)
+
+
+def answered(records: Sequence[Record], answers: Sequence[tuple[str, bool]]) -> list[Prediction]:
+    return [Prediction(r.row + 1, text=text, stopped=ended) for r, (text, ended) in zip(records, answers, strict=True)]
+
+
+def classified(records: Sequence[Record], logits: np.ndarray, recipe: Recipe) -> list[Prediction]:
+    several, predictions = recipe.task == "multi-label", []
     for record, row in zip(records, expit(logits) if several else softmax(logits, axis=1), strict=True):
         chances = dict(zip(recipe.labels, row.tolist(), strict=True))
         labels = [label for label, p in chances.items() if p > 0.5] if several else [recipe.labels[row.argmax()]]
@@ -84,14 +89,14 @@ def predict(
     return predictions
 
 
-def _read(source: str, given: Columns, info: AdapterInfo) -> list[Record]:
+def read_inputs(source: str, given: Columns, info: AdapterInfo) -> list[Record]:
     columns, recipe = given.over(info.columns), info.recipe
     return to_records(
         read_table(source, columns), columns, recipe.task, recipe.labels, strict=True, labelled=False
     ).records
 
 
-def _typed(texts: Sequence[str | tuple[str, str]], info: AdapterInfo) -> list[Record]:
+def typed_inputs(texts: Sequence[str | tuple[str, str]], info: AdapterInfo) -> list[Record]:
     records = []
     for row, item in enumerate(texts):
         text, pair = (item, None) if isinstance(item, str) else item

@@ -6,10 +6,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from scipy.special import expit, softmax
 
 from silotune.api.model_lock import model_lock
-from silotune.api.predicting import Prediction, _read, _typed
+from silotune.api.predicting import Prediction, answered, classified, read_inputs, typed_inputs
 from silotune.api.split import ATTACKS, TRANSCRIPT, changes, connected, open_run, write_report
 from silotune.data.readers.table import locate
 from silotune.errors import InputError
@@ -44,7 +43,7 @@ def split_predict(
             f"The run was trained with another `{fixed[0]}`. Set only `model`, [server], [compute] or [data]."
         )
     source = None if file is None else locate(str(file), Path.cwd())
-    records = _typed(texts, info) if source is None else _read(source, job.data.over(Columns()), info)
+    records = typed_inputs(texts, info) if source is None else read_inputs(source, job.data.over(Columns()), info)
     with TemporaryDirectory() as state, connected(job, Path(state) if local else None) as client:
         restore(client, folder.checkpoint)
         weights = load_weights(folder.adapter, client.architecture)
@@ -53,15 +52,9 @@ def split_predict(
             for name in client.trunk_shapes():
                 client.link.upload(name, torch.from_numpy(weights[name]))
         if job.task == "generation":
-            answers = zip(records, generate(client, records, max_new_tokens), strict=True)
-            return [Prediction(record.row + 1, text=text, stopped=ended) for record, (text, ended) in answers]
-        logits = class_logits(client, client.architecture.encoder(job.recipe.training).prompts(records))
-    several, predictions = job.task == "multi-label", []
-    for record, row in zip(records, expit(logits) if several else softmax(logits, axis=1), strict=True):
-        chances = dict(zip(job.labels, row.tolist(), strict=True))
-        labels = [label for label, p in chances.items() if p > 0.5] if several else [job.labels[row.argmax()]]
-        predictions.append(Prediction(record.row + 1, tuple(labels), chances))
-    return predictions
+            return answered(records, generate(client, records, max_new_tokens))
+        prompts = client.architecture.encoder(job.recipe.training).prompts(records)
+        return classified(records, class_logits(client, prompts), job.recipe)
 
 
 @model_lock()

@@ -23,7 +23,7 @@ _STALE = 10.0
 
 
 def start(site: Site, file: Path, log_format: LogFormat) -> None:
-    """Until a signal. Whichever of the two processes ends is started again."""
+    """Serve until a signal arrives. If either process exits, it is restarted."""
     from silotune.runtime.fleet import connection_fault
 
     folder, connection = file.parent, connection_of(site, file)

@@ -1,1 +1,1 @@
-"""Scores."""
+"""Metrics, scorers, noisy scores and the statistics of attacks."""

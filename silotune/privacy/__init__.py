@@ -1,1 +1,1 @@
-"""Sampling, clipping, noise, accounting, the ledger and the policy."""
+"""The mechanisms, with their sampling, clipping, noise and accounting; the ledger, the policy and the masks."""

@@ -81,7 +81,7 @@ class BertStack:
 
         kept = hidden[batch.firsts] if pool else hidden
         if pool and self._mean_pooling:
-            # What the last layer computes once `fixed.py` has made it a pooling layer, without its matrix products.
+            # What the last layer computes once `pooling.py` has made it a pooling layer, without its matrix products.
             pooled = kept + MEAN_GAIN * _mean(hidden, batch)
             for norm in (names.first_norm, names.second_norm):
                 pooled = layer_norm(pooled, pooled.shape[1:], eps=part(norm).eps)
