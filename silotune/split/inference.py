@@ -32,7 +32,7 @@ def generate(client: Client, records: Sequence[Record], max_new_tokens: int) -> 
     room = int(client.layers.positions / (1 + client.defence.insertion)) - encoder.max_length
     prompts, found = encoder.prompts(records, reserve=max(0, max_new_tokens - room)), {}
     for batch in micro_batches(prompts, client.job.training.micro_batch_size):
-        for prompt, tokens in zip(batch, _continue(client, batch, encoder.stop_ids, max_new_tokens), strict=True):
+        for prompt, tokens in zip(batch, greedy_tokens(client, batch, encoder.stop_ids, max_new_tokens), strict=True):
             ended = tokens[-1] in encoder.stop_ids
             found[prompt] = encoder.tokenizer.decode(tokens[:-1] if ended else tokens, skip_special_tokens=True), ended
     return [(str(found[prompt][0]).strip(), found[prompt][1]) for prompt in prompts]
@@ -80,7 +80,7 @@ def _logits(client: Client, batch: Sequence[Example]) -> torch.Tensor:
 
 
 @torch.no_grad()
-def _continue(client: Client, prompts: Sequence[Example], stop_ids: Sequence[int], most: int) -> list[list[int]]:
+def greedy_tokens(client: Client, prompts: Sequence[Example], stop_ids: Sequence[int], most: int) -> list[list[int]]:
     """All rows advance a position at a time, whether they are still reading, writing or done, so the traffic shows
     only the shortest prompt and the longest total. A row keeps one mixture, and each position is sent once."""
     guard, rows = client.guard, len(prompts)

@@ -1,10 +1,8 @@
 """FedMentor (Sarwar and Dipta, arXiv 2509.14275), rebuilt on DP-SGD at the sites."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import ClassVar
-
-from flwr.app import Message
 
 from silotune.errors import InputError
 from silotune.eval.fairness import by_group, spreads
@@ -46,11 +44,9 @@ class DomainDPFedAvg(SiteFedAvg):
         if self.feedback and self.feedback.source == "validation":
             self._react(self.feedback, {"validation": validation})
 
-    def _read_scores(self, round_: int, replies: Iterable[Message]) -> dict[str, Scores]:
-        scores = super()._read_scores(round_, replies)
-        if self.feedback and self.feedback.source == "sites" and scores and round_ > 0:
+    def observe_sites(self, scores: Mapping[str, Scores]) -> None:
+        if self.feedback and self.feedback.source == "sites":
             self._react(self.feedback, scores)
-        return scores
 
     def _react(self, feedback: Feedback, scores: Mapping[str, Scores]) -> None:
         found = spreads(by_group(scores) if feedback.over == "groups" else scores).get(feedback.metric)

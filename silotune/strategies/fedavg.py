@@ -175,6 +175,9 @@ class SiteFedAvg(Strategy):
     def observe(self, validation: Scores) -> None:
         """Hear a round's scores on the server's public data."""
 
+    def observe_sites(self, scores: Mapping[str, Scores]) -> None:
+        """Hear the scores that the sites released after a round."""
+
     def server_noise(self) -> ServerNoise | None:
         """What the server adds, under a strategy that adds noise there."""
         return None
@@ -283,6 +286,8 @@ class SiteFedAvg(Strategy):
                 self.accounts[name] = outcome.answer.account or self.accounts[name]
             else:
                 log.warning("Round %d has no score from site '%s': %s.", round_, name, outcome.fault)
+        if scores and round_ > 0:
+            self.observe_sites(scores)
         return scores
 
     def _take(self, name: str, outcome: Outcome) -> SiteRound:

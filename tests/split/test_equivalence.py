@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 from silotune.schema.run import AdapterInfo
 from silotune.schema.split import Cut
 from silotune.split import sessions
-from silotune.split.inference import _continue
+from silotune.split.inference import greedy_tokens
 from silotune.split.jobs import read_examples
 from silotune.split.layers import Layers
 from silotune.split.step import accumulate, micro_batches
@@ -105,7 +105,7 @@ def test_loss_gradients_and_answers_are_the_stock_models(model_of, tmp_path, ser
             settings = transformers.GenerationConfig(
                 max_new_tokens=6, min_new_tokens=0, eos_token_id=[10**6], pad_token_id=0
             )
-            for example, answer in zip(examples, _continue(client, examples, (), 6), strict=True):
+            for example, answer in zip(examples, greedy_tokens(client, examples, (), 6), strict=True):
                 ids = torch.tensor([example.ids])
                 stock = model.generate(input_ids=ids, attention_mask=torch.ones_like(ids), generation_config=settings)
                 assert answer == stock[0, len(example.ids) :].tolist()

@@ -6,7 +6,7 @@ from silotune.schema.split import Defence
 from silotune.split import link as link_module
 from silotune.split import trunk_pb2 as pb
 from silotune.split.guard import Guard
-from silotune.split.inference import _continue, class_logits
+from silotune.split.inference import class_logits, greedy_tokens
 from silotune.split.jobs import read_examples
 from silotune.split.layers import Layers
 from silotune.split.mixing import draw_mixture, signed_weights
@@ -52,7 +52,7 @@ def test_with_a_linear_trunk_mixing_changes_no_loss_gradient_or_answer(model_of,
                 examples = read_examples(client.job).train[:4]
                 loss = accumulate(client, 0, micro_batches(examples, 2))
                 gradient = torch.cat([tensor.grad.flatten() for tensor in client.tuning.tensors.values()])
-                results.append((loss, gradient, _continue(client, examples, (), 4)))
+                results.append((loss, gradient, greedy_tokens(client, examples, (), 4)))
     plain, signed, naive = results
     assert signed[0] == pytest.approx(plain[0], rel=1e-5)
     torch.testing.assert_close(signed[1], plain[1], rtol=1e-3, atol=1e-5)

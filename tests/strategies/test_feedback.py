@@ -136,7 +136,7 @@ def test_any_metric_and_its_fairness_can_drive_feedback(tmp_path, model_of, feed
     assert job.spec().evaluation.each_round == [feedback["metric"]]
     strategy = DomainDPFedAvg(job.spec(), job.feedback)
     north = Scores(bertscore=0.9, toxicity=0.1, groups={"young": Figures(bertscore=0.5)})
-    strategy._react(job.feedback, {"north": north, "south": Scores(bertscore=0.7, toxicity=0.3)})
+    strategy.observe_sites({"north": north, "south": Scores(bertscore=0.7, toxicity=0.3)})
     assert strategy.noise_factor == (0.9 if fires else 1.0)
 
 

@@ -6,7 +6,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import silotune
 from silotune.eval import evaluator as evaluator
-from silotune.eval import scorers
+from silotune.training import hub
 from tests import jobs
 from tests.eval.scorer_models import save_detoxify
 
@@ -85,7 +85,7 @@ def test_tensorboard_has_every_round(finished):
     assert log.Scalars("macro_f1/south")[-1].value == pytest.approx(finished.summary.sites["south"].metrics.macro_f1)
 
 
-def test_every_metric_of_generated_answers_in_a_run_and_afterwards(tmp_path, model_of):
+def test_every_metric_of_generated_answers_in_a_run_and_afterwards(tmp_path, model_of, monkeypatch):
     scoring = {
         "metrics": ["rouge_l", "bertscore", "label_accuracy", "toxicity"],
         "bertscore_model": "encoder",
@@ -102,7 +102,8 @@ def test_every_metric_of_generated_answers_in_a_run_and_afterwards(tmp_path, mod
         lora={"rank": 8},
         validation={"file": "public.csv", "metric": "label_accuracy"},
     )
-    loads = scorers._bertscore.cache_info().misses
+    loads, load = [], hub.load_whole
+    monkeypatch.setattr(hub, "load_whole", lambda *given, **options: loads.append(given[1]) or load(*given, **options))
     result = silotune.run(job, out=tmp_path / "run")
     north = result.summary.sites["north"]
     assert (
@@ -110,7 +111,7 @@ def test_every_metric_of_generated_answers_in_a_run_and_afterwards(tmp_path, mod
     )
     for metric in ("rouge_l", "bertscore", "label_accuracy"):
         assert getattr(north.metrics, metric) > getattr(north.initial_metrics, metric) + 0.05
-    assert scorers._bertscore.cache_info().misses == loads + 1
+    assert len(loads) == len(set(loads)) > 0
     again = silotune.evaluate(result.folder, overrides=["evaluation.safe_below=0.001"]).sites["north"]
     assert (again.answers, again.metrics.safe_rate) == (20, 0)
     assert again.metrics.bertscore == pytest.approx(north.metrics.bertscore)

@@ -78,7 +78,7 @@ def test_frozen_layers_are_computed_once(model_of, tmp_path, device, monkeypatch
     expected = rig.reference(learner, units, tmp_path)
     rig.gradients(learner, units[:3])
     rig.assert_close(learner, rig.gradients(learner, units), expected, 1e-3)
-    monkeypatch.setattr(learner.backbone, "_compute_frozen", None)
+    monkeypatch.setattr(learner.backbone.model.get_input_embeddings(), "forward", None)
     rig.assert_close(learner, rig.gradients(learner, units), expected, 1e-3)
 
 
