@@ -127,7 +127,7 @@ class Remote(Strict):
     token_file: str | None = Field(None, description="File that holds this client's token.")
     deadline: float = Field(300.0, gt=0, le=3000, description="Seconds that one call may take.")
     patience: float = Field(60.0, ge=0, description="Seconds to keep trying a server that does not answer.")
-    overlap: bool = Field(True, description="RequestHandler on the next micro-batch while the server has the last.")
+    overlap: bool = Field(True, description="Work on the next micro-batch while the server has the last.")
 
 
 class SplitJob(Strict):

@@ -4,6 +4,7 @@ import pytest
 
 from silotune import InputError, load_job
 from silotune.io.files import load_toml, split_overrides
+from silotune.privacy.mechanisms import mechanism_of
 from silotune.schema.site import Site
 from silotune.schema.split import SplitJob
 from silotune.server_app.jobs import job_toml
@@ -141,7 +142,7 @@ def test_the_recipes_for_split_learning_are_valid(recipe):
 @pytest.mark.parametrize("recipe", [path for path in RECIPES if path not in SPLIT_LEARNING], ids=lambda path: path.name)
 def test_the_recipes_are_valid_private_jobs(recipe):
     # The memorization study measures what a model leaks when nothing protects it.
-    assert load_job(recipe).privacy.accounted == (recipe.stem != "memorization")
+    assert mechanism_of(load_job(recipe)).accounted == (recipe.stem != "memorization")
 
 
 @pytest.mark.parametrize(
