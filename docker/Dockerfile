@@ -1,5 +1,5 @@
 # One image for every service. Build it from the repository's root:
-#   docker build -f docker/Dockerfile -t silotune:0.1.0 .
+#   docker build -f docker/Dockerfile -t silotune:0.2.0 .
 # BASE is any Debian or Ubuntu with Python 3.11 or later in its archive.
 ARG BASE=debian:bookworm-slim
 FROM ${BASE}

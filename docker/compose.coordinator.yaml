@@ -1,7 +1,7 @@
 # The coordinator. On the host's network, the SuperLink listens on 127.0.0.1 and only the gateway is public.
 services:
   superlink:
-    image: ${SILOTUNE_IMAGE:-silotune:0.1.0}
+    image: ${SILOTUNE_IMAGE:-silotune:0.2.0}
     pull_policy: never
     command: [flower-superlink, --host, 127.0.0.1, --port, '8000', --database, state.db, --ssl-ca-certfile, ca.crt,
       --ssl-certfile, tls.crt, --ssl-keyfile, tls.key, --enable-supernode-auth, --isolation, process, --disable-runtime-dependency-installation,
@@ -23,7 +23,7 @@ services:
     network_mode: host
     volumes: ['./superlink:/work']
   serverapp:
-    image: ${SILOTUNE_IMAGE:-silotune:0.1.0}
+    image: ${SILOTUNE_IMAGE:-silotune:0.2.0}
     pull_policy: never
     command: [flower-superexec, --runtime-api-address, '127.0.0.1:8000', --root-certificates, ca.crt, --superexec-auth-secret-file,
       exec.secret]
@@ -46,7 +46,7 @@ services:
     depends_on:
       superlink: {condition: service_healthy}
   gateway:
-    image: ${SILOTUNE_IMAGE:-silotune:0.1.0}
+    image: ${SILOTUNE_IMAGE:-silotune:0.2.0}
     pull_policy: never
     command: [nginx, -p, ., -c, nginx.conf, -e, stderr]
     working_dir: /work

@@ -1,7 +1,7 @@
 # A whole federation on one machine, with three synthetic clinics.
 services:
   superlink:
-    image: ${SILOTUNE_IMAGE:-silotune:0.1.0}
+    image: ${SILOTUNE_IMAGE:-silotune:0.2.0}
     pull_policy: never
     command: [env, -C, coordinator/superlink, flower-superlink, --host, 127.0.0.1, --port, '8000', --database, state.db,
       --ssl-ca-certfile, ca.crt, --ssl-certfile, tls.crt, --ssl-keyfile, tls.key, --enable-supernode-auth, --isolation,
@@ -25,7 +25,7 @@ services:
       setup: {condition: service_completed_successfully}
     volumes: ['demo:/work', 'models:/cache']
   serverapp:
-    image: ${SILOTUNE_IMAGE:-silotune:0.1.0}
+    image: ${SILOTUNE_IMAGE:-silotune:0.2.0}
     pull_policy: never
     command: [env, -C, coordinator/serverapp, flower-superexec, --runtime-api-address, '127.0.0.1:8000', --root-certificates,
       ca.crt, --superexec-auth-secret-file, exec.secret]
@@ -49,7 +49,7 @@ services:
       setup: {condition: service_completed_successfully}
       superlink: {condition: service_healthy}
   gateway:
-    image: ${SILOTUNE_IMAGE:-silotune:0.1.0}
+    image: ${SILOTUNE_IMAGE:-silotune:0.2.0}
     pull_policy: never
     command: [env, -C, coordinator/gateway, nginx, -p, ., -c, nginx.conf, -e, stderr]
     working_dir: /work
@@ -73,7 +73,7 @@ services:
       superlink: {condition: service_healthy}
     volumes: ['demo:/work', 'models:/cache']
   north:
-    image: ${SILOTUNE_IMAGE:-silotune:0.1.0}
+    image: ${SILOTUNE_IMAGE:-silotune:0.2.0}
     pull_policy: never
     command: [env, -C, north, silotune, site, start]
     working_dir: /work
@@ -95,7 +95,7 @@ services:
     network_mode: host
     volumes: ['demo:/work', 'models:/cache']
   harbour:
-    image: ${SILOTUNE_IMAGE:-silotune:0.1.0}
+    image: ${SILOTUNE_IMAGE:-silotune:0.2.0}
     pull_policy: never
     command: [env, -C, harbour, silotune, site, start]
     working_dir: /work
@@ -117,7 +117,7 @@ services:
     network_mode: host
     volumes: ['demo:/work', 'models:/cache']
   valley:
-    image: ${SILOTUNE_IMAGE:-silotune:0.1.0}
+    image: ${SILOTUNE_IMAGE:-silotune:0.2.0}
     pull_policy: never
     command: [env, -C, valley, silotune, site, start]
     working_dir: /work
@@ -139,7 +139,7 @@ services:
     network_mode: host
     volumes: ['demo:/work', 'models:/cache']
   setup:
-    image: ${SILOTUNE_IMAGE:-silotune:0.1.0}
+    image: ${SILOTUNE_IMAGE:-silotune:0.2.0}
     pull_policy: never
     command: [silotune, federation, demo, .]
     working_dir: /work
@@ -156,7 +156,7 @@ services:
     network_mode: host
     volumes: ['demo:/work', 'models:/cache']
   operator:
-    image: ${SILOTUNE_IMAGE:-silotune:0.1.0}
+    image: ${SILOTUNE_IMAGE:-silotune:0.2.0}
     pull_policy: never
     command: [sh, -c, cd coordinator && silotune federation admit ../*/card.toml && silotune federation submit ../data/job.toml]
     working_dir: /work

@@ -1,7 +1,7 @@
 # A hospital. It listens on no port. The ledger is in ./state, which `docker compose down -v` leaves alone.
 services:
   site:
-    image: ${SILOTUNE_IMAGE:-silotune:0.1.0}
+    image: ${SILOTUNE_IMAGE:-silotune:0.2.0}
     pull_policy: never
     command: [silotune, site, start]
     working_dir: /work

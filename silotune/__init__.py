@@ -8,7 +8,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Flower reads these when it is first imported, and would otherwise contact its makers.
 os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")

@@ -111,7 +111,7 @@ class Hospital:
         from silotune.deploy.review import job_request
 
         found = [self._approvals.find(digest)] if digest else self._approvals.all()
-        return [job_request(each, self.site, self._outbound.ledger) for each in found]
+        return [job_request(each, self.site, self._outbound) for each in found]
 
     def approve(self, digest: str) -> None:
         """For one run, with its resumptions."""
@@ -129,7 +129,7 @@ class Hospital:
         from silotune.deploy.review import statement
 
         self._outbound.check()
-        return statement(self.site, self._outbound.ledger)
+        return statement(self.site, self._outbound)
 
     def log(self) -> tuple[list[Sent], str]:
         """Everything that left, and the hash of the last line. Raises `InputError` if the log fails verification."""

@@ -1,6 +1,7 @@
 """What a job would cost, before anything is spent."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
@@ -8,15 +9,19 @@ from typing import Literal
 import numpy as np
 
 from silotune.api.model_lock import model_lock
+from silotune.data.cells import listed
 from silotune.data.records import supervised
 from silotune.errors import InputError
 from silotune.privacy.mechanisms import mechanism_of
 from silotune.privacy.policy import score_policy
 from silotune.privacy.secure_sum import WORD, not_hidden
 from silotune.privacy.server_budget import server_plan
-from silotune.privacy.statement import server_noise
+from silotune.privacy.stages import adapter_shares, stage_plans
+from silotune.privacy.statement import server_noise, stages_in_words
 from silotune.schema.base import Strict
-from silotune.schema.run import ServerNoise, SharedRecords
+from silotune.schema.messages import Event
+from silotune.schema.run import ServerNoise, SharedRecords, StagePlan
+from silotune.schema.settings import Stage
 from silotune.server_app.jobs import load_job
 from silotune.server_app.setup import Setup, prepare
 from silotune.training.architecture import Architecture
@@ -39,6 +44,10 @@ class SitePlan(Strict):
     lifetime_share: float | None
     bytes_per_round: int
     """The weights to the site and its update back. An evaluation sends the weights once more."""
+    epsilon_if_all_collude: float | None = None
+    """Under shared noise: what holds even if every other site is dishonest."""
+    events: list[Event] = []
+    """In stages: the releases that each plans."""
 
 
 class JobPlan(Strict):
@@ -50,6 +59,9 @@ class JobPlan(Strict):
     shared_records: list[SharedRecords]
     warnings: list[str]
     server_noise: ServerNoise | None = None
+    stages: dict[Stage, StagePlan] = {}
+    notes: list[str] = []
+    """What was chosen, and whom the guarantee trusts."""
 
 
 @model_lock()
@@ -58,10 +70,13 @@ def plan(job: str | Path, *, data_root: str | Path | None = None, overrides: Seq
     setup = prepare(load_job(job, data_root, overrides))
     if not setup.simulation.sites:
         raise InputError("No site has a `train` file, so their sizes are unknown. Use `silotune federation ask`.")
-    size = Architecture.of(setup.job).size
-    trained = sum(map(math.prod, shapes_of(Architecture.of(setup.job), setup.spec.trains_a).values()))
-    down = trained if setup.job.strategy == "ffa-lora" and not setup.job.start_from else size
-    server = setup.job.server
+    architecture, spec, server = Architecture.of(setup.job), setup.spec, setup.job.server
+    size, stages = architecture.size, stage_plans(spec, setup.adapter_share) if spec.stages else {}
+    shapes = shapes_of(architecture, spec.trains_a)
+    if head_alone := bool(stages) and "adapters" not in stages:
+        shapes = {name: shapes[name] for name in architecture.head_tensors}
+    trained = sum(map(math.prod, shapes.values()))
+    down = trained if (head_alone or setup.job.strategy == "ffa-lora") and not setup.job.start_from else size
     traffic = 4 * down + (WORD if server.secure_sum else np.dtype(server.wire_dtype)).itemsize * trained
     sites = {name: _site_plan(setup, name, traffic) for name in setup.simulation.sites}
     warnings = [
@@ -80,18 +95,56 @@ def plan(job: str | Path, *, data_root: str | Path | None = None, overrides: Seq
         rounds=setup.job.rounds,
         trainable_weights=trained,
         sites=sites,
-        shared_records=setup.simulation.shared,
+        shared_records=setup.shared_records,
+        stages=stages,
+        notes=_stage_notes(setup, stages) + _sharing_notes(setup),
         warnings=warnings,
         server_noise=noise,
     )
 
 
+def _labels(setup: Setup) -> dict[str, Sequence[str]]:
+    spec, several = setup.spec, setup.spec.task == "multi-label"
+    datasets = {name: site.datasets[spec.dataset] for name, site in setup.simulation.sites.items()}
+    return {name: list(supervised(each, spec.labels)) if several else spec.labels for name, each in datasets.items()}
+
+
 def _not_hidden(setup: Setup) -> list[str]:
     spec, sites = setup.spec, setup.simulation.sites
-    datasets = {name: site.datasets[spec.dataset] for name, site in sites.items()}
-    labels = {name: supervised(each, spec.labels) for name, each in datasets.items() if spec.task == "multi-label"}
     scoring = [name for name, site in sites.items() if score_policy(spec, site) != "none"]
-    return not_hidden({name: each.size for name, each in datasets.items()}, labels, scoring)
+    return not_hidden(
+        spec, {name: site.datasets[spec.dataset].size for name, site in sites.items()}, _labels(setup), scoring
+    )
+
+
+def _stage_notes(setup: Setup, stages: dict[Stage, StagePlan]) -> list[str]:
+    if not stages:
+        return []
+    notes = [stages_in_words(stages)]
+    if len(adapter_shares(setup.spec)) > 1:
+        why = "enough for the adapters to pay" if "adapters" in stages else "too little for the adapters to pay"
+        notes.append(f"The sites' sizes and budgets are {why}. `stages.adapter_share` overrides that choice.")
+    return notes
+
+
+def _sharing_notes(setup: Setup) -> list[str]:
+    """The condition, and the noise in the sum beside what `dp-sgd` would give, which for some labels is less."""
+    spec, mechanism, labels = setup.spec, mechanism_of(setup.spec), _labels(setup)
+    if not mechanism.shares_noise:
+        return []
+    shared = (len(labels) / mechanism.honest_sites(spec.privacy, len(labels))) ** 0.5
+    notes = [
+        str(mechanism.explain(mechanism.guarantee(spec.privacy, "", None, next(iter(setup.accounts.values())))).trust),
+        f"The sum has {shared:.2f} times the noise that one site needs. With each site's own noise it would have "
+        f"{len(labels) ** 0.5:.2f} times.",
+    ]
+    holders = Counter(label for held in labels.values() for label in held)
+    if worse := [label for label in spec.labels if holders[label] ** 0.5 < shared]:
+        notes.append(
+            f"So few sites supervise {listed(worse)} that with each site's own noise those rows of the head would have "
+            f"less: {max(holders[label] for label in worse) ** 0.5:.2f} times, at most."
+        )
+    return notes
 
 
 def _drowned(noise: ServerNoise, rounds: int) -> list[str]:
@@ -116,12 +169,24 @@ def _site_plan(setup: Setup, name: str, traffic: int) -> SitePlan:
     return SitePlan(
         size=dataset.size,
         size_declared=job.site(name).size is not None,
-        batch_size=spec.batch_size(dataset.size),
+        batch_size=round(account.sample_rate * dataset.size)
+        if account and spec.stages
+        else spec.batch_size(dataset.size),
+        events=list(account.stages.values()) if account else [],
+        lifetime_share=account.lifetime_share if account and job.site(name).lifetime_epsilon else None,
         steps=spec.site_rounds * job.training.local_steps,
         guarantee=mechanism_of(job).guarantee(job.privacy, dataset.unit_name, job.budget(name), account).statement,
         bytes_per_round=traffic,
         **{
             key: getattr(account, key, None)
-            for key in ("epsilon", "delta", "sample_rate", "noise_multiplier", "score_noise", "order", "lifetime_share")
+            for key in (
+                "epsilon",
+                "delta",
+                "sample_rate",
+                "noise_multiplier",
+                "score_noise",
+                "order",
+                "epsilon_if_all_collude",
+            )
         },
     )

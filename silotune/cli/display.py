@@ -38,7 +38,8 @@ def show_plan(plan: "JobPlan") -> None:
     print_table(["Site", "Units", "Batch", "Steps", "Noise", "Lifetime", "A round", "Guarantee"], rows)
     if any(site.epsilon for site in plan.sites.values()):
         scale = "what the site asks of the server, in sensitivities" if plan.server_noise else "in clipping norms"
-        print(f"Noise is {scale}. Lifetime is the share of the site's lifetime budget that this job takes.")
+        last = " Batch and noise are those of the last stage." if len(plan.stages) > 1 else ""
+        print(f"Noise is {scale}.{last} Lifetime is the job's share of the site's `lifetime_epsilon`, if it has one.")
     if noise := plan.server_noise:
         bound = "factors' bound" if noise.settings.noise == "output" else "clipping norm"
         print(
@@ -52,7 +53,7 @@ def show_plan(plan: "JobPlan") -> None:
             print(
                 f"{name} adds noise to its scores, with the multiplier {site.score_noise:.1f}, within the same budget."
             )
-    for line in shared_lines(plan.shared_records) + plan.warnings:
+    for line in plan.notes + shared_lines(plan.shared_records) + plan.warnings:
         print(line)
 
 

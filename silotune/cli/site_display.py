@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from silotune.cli.terminal import print_table
-from silotune.deploy.review import JobRequest, Statement
+from silotune.deploy.review import JobRequest, RunCost, Statement
+from silotune.privacy.mechanisms.wording import condition
 from silotune.report.tables import number, ranged, score_table, title
 from silotune.schema.evidence import Sent
 from silotune.schema.spec import SHORT
@@ -40,11 +41,12 @@ def show_ledger(found: Statement, entries: Sequence[Sent], head: str, *, last: i
         return
     for name, each in found.populations.items():
         state = "VOID, since a run had no guarantee" if each.void else f"{each.used:.1%} used"
-        print(f"{name}: lifetime epsilon {each.epsilon:g}, delta {each.delta:g} for each {each.unit}; {state}.")
+        bound = f"lifetime epsilon {each.epsilon:g}, delta {each.delta:g}" if each.epsilon else "no lifetime budget"
+        print(f"{name}: {bound} for each {each.unit}; {state}.", *each.conditions, sep="\n    ")
     if found.runs:
         rows = [
             [
-                *(run.run[:12], (run.job or "-")[:SHORT], run.began, run.population, ", ".join(run.mechanisms)),
+                *(run.run[:12], (run.job or "-")[:SHORT], run.began, run.population, _mechanisms(run)),
                 *(f"{run.steps:,}", number(run.epsilon, "g"), number(run.lifetime_share, ".1%")),
             ]
             for run in found.runs
@@ -71,3 +73,7 @@ def show_own_comparison(result: OwnComparison, folder: Path) -> None:
             lead = ranged(arm.federated_minus_this, "+.3f")
             print(f"The federated adapter against {_ARMS[name]}: {title(result.metric)} {lead}, {arm.federated_is}.")
     print(f"The figures, and the `local` and `tuned` models, carry no guarantee. Keep them here: {folder}")
+
+
+def _mechanisms(run: RunCost) -> str:
+    return ", ".join(run.mechanisms) + (f", if {condition(run.dishonest_sites)}" if run.dishonest_sites else "")

@@ -25,11 +25,15 @@ from silotune.privacy.approvals import Approvals
 from silotune.privacy.budget import Budget
 from silotune.privacy.keys import roster_key
 from silotune.privacy.ledger import Job
+from silotune.privacy.lifetime import lifetime_statement
 from silotune.privacy.mechanisms import mechanism_of
 from silotune.privacy.outbound_log import OutboundLog
+from silotune.privacy.plan import GRID
 from silotune.privacy.policy import admit, score_policy
 from silotune.privacy.secure_sum import Masks, pinned
-from silotune.protocol.masked import mask
+from silotune.privacy.stages import stage_of
+from silotune.protocol.masked import mask, mask_release
+from silotune.protocol.tensors import checked_weights
 from silotune.protocol.update import Update
 from silotune.schema.messages import Enrolled, Evaluated, Received, Request, Trained
 from silotune.schema.metrics import Scores
@@ -38,15 +42,17 @@ from silotune.schema.site import Participation, Site
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.backbone import load_backbone
 from silotune.training.hardware import choose_device
+from silotune.training.head_basis import Centre
 from silotune.training.identity import backbone_digest
 from silotune.training.learner import Learner, Unit, group_units
-from silotune.training.weights import a_matrices, digest_of, initial_weights, mismatch, shapes_of
+from silotune.training.stage_sums import CENTRE, trained_slots
+from silotune.training.weights import digest_of
 
 log = logging.getLogger(__name__)
 
 _STEPS = "steps"
 # The parts of a request on which the answer depends. The masks go on afterwards.
-_DECIDES = {"run", "spec", "round", "noise_factor", "final", "seeded_a"}
+_DECIDES = {"run", "spec", "round", "noise_factor", "final", "seeded_a", "adapter_share"}
 
 
 class RequestHandler:
@@ -70,7 +76,9 @@ class RequestHandler:
         self._ledger, self._job = self._outbound.ledger, Job(request.run, spec, self._dataset.population)
         self._key = roster_key(full_path(site.keys, folder)) if spec.server.secure_sum else None
         self._roster = pinned(site, self._key, spec.budgets) if self._key else {}
-        self._budget = Budget(self._ledger, site, spec, request.run) if self._mechanism.accounted else None
+        self._budget = (
+            Budget(self._ledger, site, spec, request.run, request.adapter_share) if self._mechanism.accounted else None
+        )
         Approvals(self._ledger).require(request.run, spec, site.policy, site.name, use=not dry_run)
         self._architecture = Architecture.of(spec, site.model_source(spec.model, folder))
         if request.backbone and request.backbone != backbone_digest(self._architecture.source):
@@ -103,46 +111,74 @@ class RequestHandler:
         return Result(enrolled)
 
     def train(self, weights: Weights) -> Result:
-        weights = self._checked(weights)
+        weights = checked_weights(self._request, self._architecture, weights, to_train=True)
         self._check_round(first=1)
-        request, digest, mechanism = self._request, self._digest(weights), self._mechanism
-        stored = self._ledger.stored_reply(request.run, "train", digest) if mechanism.resends_replies else None
-        masks = Masks.of(request, digest_of(weights), self._site, self._key) if self._key else None
+        request, mechanism, masks = self._request, self._mechanism, self._masks(weights)
+        # A share of the noise hides nothing by itself, so it is never kept without its masks, nor given other ones.
+        key = masks.label if masks and mechanism.shares_noise else self._digest(weights)
+        stored = self._ledger.stored_reply(request.run, "train", key) if mechanism.resends_replies else None
         if masks:
             self._outbound.check_label(request, masks.label, again=stored is not None)
         if stored:
             update = safetensors.numpy.load(stored)
-            return self._sent(int(update.pop(_STEPS)[0]), update, masks)
-
-        # All that can fail for want of a file or a model comes first, so that it costs nothing.
-        data = SiteData(self._site.name, self._dataset.size, self._labels, self._learner(), self._units())
-        trained = mechanism.site_round(TrainingRound(request, weights, data, self._budget, self._ledger, self._job))
-        if trained is None:
+            steps = int(update.pop(_STEPS)[0])
+        elif trained := self._round(weights, masks):
+            steps, update = trained
+            if mechanism.shares_noise:
+                update = self._masked(update, masks)
+            if mechanism.resends_replies:
+                content = safetensors.numpy.save(update | {_STEPS: np.array([steps])})
+                self._ledger.store_reply(request.run, "train", key, content)
+        else:
             return Result(self._trained(0))
-        steps, update = trained
-        if mechanism.resends_replies:
-            content = safetensors.numpy.save(update | {_STEPS: np.array([steps])})
-            self._ledger.store_reply(request.run, "train", digest, content)
-        return self._sent(steps, update, masks)
+        if masks and not mechanism.shares_noise:
+            update = self._masked(update, masks)
+        return Result(self._trained(steps), update, masks.label if masks else None)
 
-    def _sent(self, steps: int, update: Weights, masks: Masks | None) -> Result:
-        if masks is None:
-            return Result(self._trained(steps), update)
+    def _round(self, weights: Weights, masks: Masks | None) -> tuple[int, Weights] | None:
+        request, spec, cohort = self._request, self._spec, len(masks.cohort) if masks else 1
+        # All that can fail for want of a file or a model comes first, so that it costs nothing.
+        learner, origin = self._learner(), Weights()
+        if spec.stages and self._architecture.head:
+            if CENTRE not in weights:
+                origin = {CENTRE: Centre.of(learner.backbone.probe_features).to_array()}
+            learner = self._learner(Centre.from_array((weights | origin)[CENTRE]))
+        data = SiteData(self._site.name, self._dataset.size, self._labels, learner, self._units())
+        if self._mechanism.honest_sites(spec.privacy, cohort) > 1:
+            assumed = self._site.populations[self._job.population].dishonest_sites
+            assert assumed is not None
+            self._outbound.note_assumption(request, self._job.population, assumed)
+        site = TrainingRound(request, weights, data, self._budget, self._ledger, self._job, cohort)
+        trained = self._mechanism.site_round(site)
+        return trained and (trained[0], trained[1] | origin)
+
+    def _masks(self, weights: Weights) -> Masks | None:
+        if self._key is None:
+            return None
+        request, terms = self._request, None
+        if stage := stage_of(request):
+            layout = [(slot.name, slot.shape) for slot in trained_slots(self._architecture, self._spec, stage)]
+            terms = {"kind": stage, "layout": layout, "variance": 1, "grid": GRID}
+        return Masks.of(request, digest_of(weights), self._site, self._key, terms)
+
+    def _masked(self, update: Weights, masks: Masks | None) -> Weights:
+        assert masks is not None
+        if self._spec.stages:
+            return mask_release(update, masks)
         own = Update(update, self._dataset.size, [label in self._labels for label in self._spec.labels])
-        return Result(self._trained(steps), mask(own, self._architecture.head_tensors, masks), masks.label)
+        return mask(own, self._architecture.head_tensors, masks)
 
     def evaluate(self, weights: Weights) -> Result:
         if self._score_policy == "none":
             raise RefusalError("evaluation", "This site releases no scores. Use a public validation file.")
-        weights = self._checked(weights)
+        weights = checked_weights(self._request, self._architecture, weights)
         self._check_round(first=0)
         final = self._request.final
         evaluator = Evaluator(self._learner(), self._scorers(final), self._local.answers())
         if self._score_policy == "noisy":
             return Result(self._noisy(evaluator, weights))
         # Where every run is approved unseen, a limit for each would bound nothing.
-        if self._site.policy.approval == "manual":
-            self._ledger.note_exact_scores(self._job, self._digest(weights))
+        self._ledger.note_exact_scores(self._job, self._digest(weights), limited=self._site.policy.approval == "manual")
         measures = (evaluator.measure(weights, part.examples("test")) for part in self._parts)
         scores = {str(at): score(each, self._site.name, intervals=final) for at, each in enumerate(measures)}
         if len(scores) > 1:
@@ -155,10 +191,10 @@ class RequestHandler:
         account = self._budget.account() if self._budget else None
         stated = self._mechanism.guarantee(spec.privacy, self._dataset.unit_name, spec.budgets[site.name], account)
         info = AdapterInfo(recipe=spec.recipe(), columns=input_columns(self._dataset), run=run)
-        card = site_card(site.name, run, spec.digest, stated.statement)
-        keep_adapter(
-            full_path(site.adapters, self._folder) / run, info, self._architecture, self._checked(weights), card
-        )
+        lifetime = lifetime_statement(site, self._outbound, self._job.population)
+        card = site_card(site.name, run, spec.digest, stated.statement, lifetime)
+        weights = checked_weights(self._request, self._architecture, weights)
+        keep_adapter(full_path(site.adapters, self._folder) / run, info, self._architecture, weights, card)
         keep_for(None)
         return Result(Received())
 
@@ -180,24 +216,14 @@ class RequestHandler:
             log.error("%s", error)
             raise RefusalError("scorers", "A scorer of the job does not load here. The site's log says why.") from None
 
-    def _checked(self, weights: Weights) -> Weights:
-        if self._request.seeded_a:
-            seeded = a_matrices(self._architecture, initial_weights(self._architecture, self._spec.seed))
-            if digest_of(seeded) != self._request.seeded_a:
-                raise RefusalError("weights", "The seed gives another A here. Use the same model and NumPy release.")
-            weights = seeded | weights
-        if fault := mismatch(weights, shapes_of(self._architecture)):
-            raise RefusalError("weights", f"The weights do not fit the job: {fault}. Check that the models agree.")
-        return weights
-
     def _check_round(self, first: int) -> None:
         if not first <= self._request.round <= self._spec.rounds:
             raise RefusalError("round", f"The job has rounds 1 to {self._spec.rounds}. Ask for one of those.")
 
-    def _learner(self) -> Learner:
+    def _learner(self, centre: Centre | None = None) -> Learner:
         backbone, cache = load_backbone(self._architecture, self._site.compute), self._local.cache(self._site.compute)
         isolated = self._mechanism.isolates_rows and self._site.policy.arithmetic == "isolated"
-        return Learner(backbone, self._spec, cache, isolated, self._spec.trains_a)
+        return Learner(backbone, self._spec, cache, isolated, self._spec.trains_a, centre)
 
     def _units(self) -> list[Unit]:
         if not self._ledger.participation(self._request.run):
@@ -213,6 +239,6 @@ class RequestHandler:
 
     def _digest(self, weights: Weights) -> str:
         digest = hashlib.sha256(self._request.model_dump_json(include=_DECIDES).encode())
-        for slot in self._architecture.slots:
-            digest.update(weights[slot.name].tobytes())
+        for name in (*(slot.name for slot in self._architecture.slots), *weights.keys() & {CENTRE}):
+            digest.update(weights[name].tobytes())
         return digest.hexdigest()

@@ -22,10 +22,15 @@ def keep_adapter(folder: Path, info: AdapterInfo, architecture: Architecture, we
         (partial / "README.md").write_text(card, encoding="utf-8")
 
 
-def site_card(site: str, run: str, job: str, statement: str) -> str:
+def site_card(site: str, run: str, job: str, statement: str, lifetime: str) -> str:
     return (
         f"# A federated adapter, as received at {site}\n\n"
-        f"Run `{run}` of the job `{job}`. For this site's records: {statement}.\n\n"
-        "The site cannot check how the server made these weights. Try them with `silotune site evaluate` and "
-        "`silotune audit --site` before use. The operator has the full model card.\n"
+        f"It came as the result of run `{run}`, of the job `{job}`.\n\n"
+        "**The site cannot check how the server made these weights, so this card gives no epsilon for them.**\n\n"
+        f"- What this site sent for training in that one run: {statement}.\n"
+        "- The server may have begun from an earlier adapter (`start_from`), or mixed in other runs on the same "
+        "patients. What those spent or leaked comes on top.\n"
+        f"- All that this site had sent about these patients when the adapter came: {lifetime}\n\n"
+        "Try the weights with `silotune site evaluate` and `silotune audit --site` before use. The operator has the "
+        "full model card.\n"
     )

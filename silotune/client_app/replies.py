@@ -13,7 +13,7 @@ from silotune.privacy.outbound_log import OutboundLog
 from silotune.protocol import wire
 from silotune.schema.messages import Answer, Refused, Reply, Request, Trained
 from silotune.training.architecture import Weights
-from silotune.training.weights import digest_of
+from silotune.training.weights import digest_of_bytes
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ def _logged(message: Message, request: Request | None, result: Result, outbound:
     fields: dict[str, Any] = {"bytes": size, "digest": digest, "rule": getattr(answer, "rule", None)}
     if result.label and update:
         # The answer around a stored vector may have changed, as when scores have been charged since.
-        fields["masked"] = digest_of(update)
+        fields["masked"] = digest_of_bytes(update)
     charges = outbound.record(request, answer.kind, fields, result.label)
     content = wire.pack(Reply(answer=answer, charges=charges), None if update is None else wire.bundle(update))
     return Message(content, reply_to=message)

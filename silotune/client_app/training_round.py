@@ -6,16 +6,19 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+import torch
 
 from silotune.privacy.budget import Budget
 from silotune.privacy.ledger import Job, Ledger
 from silotune.privacy.plain import PlainPlan
 from silotune.privacy.plan import Plan, StepPlan
+from silotune.privacy.stages import stage_of
 from silotune.privacy.stream import SecureStream
 from silotune.progress import watcher
 from silotune.schema.messages import Request
 from silotune.training.architecture import Weights
 from silotune.training.learner import Learner, Unit
+from silotune.training.stage_sums import clip_norm, stage_total, supervised
 from silotune.training.trainer import scale_vector, train
 from silotune.training.weights import flatten, shapes_of, unflatten
 
@@ -31,16 +34,39 @@ class SiteData:
 
 
 class TrainingRound:
+    """`cohort` is the number of sites in the round's secure sum, all with keys that this site has pinned."""
+
     def __init__(
-        self, request: Request, weights: Weights, data: SiteData, budget: Budget | None, ledger: Ledger, job: Job
+        self,
+        request: Request,
+        weights: Weights,
+        data: SiteData,
+        budget: Budget | None,
+        ledger: Ledger,
+        job: Job,
+        cohort: int,
     ) -> None:
         self.spec, self.epsilon, self.noise_factor = request.spec, request.spec.budgets[data.name], request.noise_factor
         self._number, self._weights, self._data, self._learner = request.round, weights, data, data.learner
         self._budget, self._ledger, self._job = budget, ledger, job
+        self._stage, self._cohort = stage_of(request), cohort
 
     def charge(self) -> Plan | None:
         assert self._budget is not None
-        return self._budget.charge(self._number, self.noise_factor)
+        if self._stage is None:
+            return self._budget.charge(self._number, self.noise_factor)
+        norm = clip_norm(self.spec, self._stage)
+        return self._budget.charge(self._number, self.noise_factor, self._stage, norm, self._cohort)
+
+    def clipped_total(self, plan: Plan) -> torch.Tensor:
+        assert self._stage is not None
+        total = stage_total(self._learner, self.spec, self._stage, self._weights, self._data.units, plan)
+        watcher().stepped(self._data.name)
+        return total
+
+    def trained_here(self) -> torch.Tensor:
+        assert self._stage is not None
+        return supervised(self._learner.architecture, self.spec, self._stage, self._data.labels)
 
     def record_unbounded(self) -> None:
         self._ledger.note_unbounded(self._job, self._number)

@@ -136,7 +136,7 @@ def _recorded(site: Site, record: SiteRecord) -> dict[str, Spending]:
     if unknown := {run.dataset for run in record.runs.values()} - site.datasets.keys():
         raise InputError(f"The record names the data set '{min(unknown)}'. List it in the site file, as it was then.")
     return {
-        name: Spending(population=site.datasets[run.dataset].population, events=run.events, unbounded=run.unbounded)
+        name: Spending(population=site.datasets[run.dataset].population, **{k: v for k, v in run if k != "dataset"})
         for name, run in record.runs.items()
     }
 

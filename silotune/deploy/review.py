@@ -7,9 +7,11 @@ from silotune.errors import RefusalError
 from silotune.io.logs import printable
 from silotune.privacy.approvals import Application, Approvals, State
 from silotune.privacy.budget import Budget, lifetime_of
-from silotune.privacy.ledger import Ledger
+from silotune.privacy.lifetime import conditions
 from silotune.privacy.mechanisms import mechanism_of
+from silotune.privacy.outbound_log import OutboundLog
 from silotune.privacy.policy import admit, score_policy
+from silotune.privacy.stages import adapter_shares
 from silotune.schema.base import Strict
 from silotune.schema.site import Site
 from silotune.schema.spec import JobSpec
@@ -42,15 +44,20 @@ class RunCost(Strict):
     """The run's guarantee, which is its budget."""
     lifetime_share: float | None
     """None where no bound holds."""
+    dishonest_sites: int | None = None
+    """Under shared noise, the most dishonest sites that its epsilon allows for."""
 
 
 class Lifetime(Strict):
     unit: str
-    epsilon: float
+    epsilon: float | None
+    """None where the site file sets no limit."""
     delta: float
     used: float
     void: bool
     """Something was released with no guarantee, so the budget bounds nothing."""
+    conditions: list[str] = []
+    """What the budget rests on, and what it leaves out."""
 
 
 class Statement(Strict):
@@ -60,7 +67,7 @@ class Statement(Strict):
     runs: list[RunCost]
 
 
-def job_request(application: Application, site: Site, ledger: Ledger) -> JobRequest:
+def job_request(application: Application, site: Site, outbound: OutboundLog) -> JobRequest:
     spec = application.spec
     plan = {
         "Model": f"{spec.model}, for {spec.task}" + (f" into {spec.labels}" if spec.labels else ""),
@@ -68,7 +75,7 @@ def job_request(application: Application, site: Site, ledger: Ledger) -> JobRequ
         "Mechanism": spec.privacy.mechanism,
     }
     try:
-        plan |= _terms(spec, site, ledger)
+        plan |= _terms(spec, site, outbound)
     except RefusalError as refusal:
         plan["Now refused"] = str(refusal)
     return JobRequest(
@@ -80,7 +87,8 @@ def job_request(application: Application, site: Site, ledger: Ledger) -> JobRequ
     )
 
 
-def statement(site: Site, ledger: Ledger) -> Statement:
+def statement(site: Site, outbound: OutboundLog) -> Statement:
+    ledger = outbound.ledger
     approvals = Approvals(ledger)
     jobs = {run: each.digest for each in approvals.all() for run in each.runs}
     charged = ledger.populations()
@@ -88,7 +96,8 @@ def statement(site: Site, ledger: Ledger) -> Statement:
     with ledger.transaction() as db:
         rows = db.execute(
             "SELECT run, population, MIN(at), GROUP_CONCAT(DISTINCT mechanism), SUM(steps), "
-            "MAX(noise_multiplier IS NULL) FROM events WHERE steps > 0 GROUP BY run, population ORDER BY MIN(id)"
+            "MAX(noise_multiplier IS NULL), MIN(dishonest_sites) FROM events WHERE steps > 0 GROUP BY run, population "
+            "ORDER BY MIN(id)"
         ).fetchall()
     runs = [
         RunCost(
@@ -98,14 +107,18 @@ def statement(site: Site, ledger: Ledger) -> Statement:
             began=began,
             mechanisms=mechanisms.split(","),
             steps=steps,
-            epsilon=limit.epsilon if (limit := ledger.job_filter(run)) else None,
+            epsilon=limit.epsilon if (limit := ledger.schedule_of(run)) else None,
             lifetime_share=None if unbounded else filters[population].used(ledger.events(population, run)),
+            dishonest_sites=dishonest,
         )
-        for run, population, began, mechanisms, steps, unbounded in rows
+        for run, population, began, mechanisms, steps, unbounded, dishonest in rows
     ]
     populations = {
         name: Lifetime(
-            **population.model_dump(),
+            unit=population.unit,
+            epsilon=None if population.epsilon == "unlimited" else population.epsilon,
+            delta=population.delta,
+            conditions=conditions(site, outbound, name),
             used=filters[name].used(ledger.events(name)) if name in charged else 0.0,
             void=any(run.population == name and run.lifetime_share is None for run in runs),
         )
@@ -114,36 +127,46 @@ def statement(site: Site, ledger: Ledger) -> Statement:
     return Statement(paused=approvals.paused, populations=populations, runs=runs)
 
 
-def _terms(spec: JobSpec, site: Site, ledger: Ledger) -> dict[str, str]:
-    """For a run that began now."""
-    dataset, mechanism = admit(spec, site), mechanism_of(spec)
-    budget = Budget(ledger, site, spec, uuid.uuid4().hex) if mechanism.accounted else None
-    account = budget.account() if budget else None
-    stated = mechanism.guarantee(spec.privacy, dataset.unit_name, spec.budgets[site.name], account)
-    steps, trusted = spec.site_rounds * spec.training.local_steps, mechanism.explain(stated).trusted_at_site
+def _terms(spec: JobSpec, site: Site, outbound: OutboundLog) -> dict[str, str]:
+    """For a run that began now. Where the server may divide the budget in several ways, the dearest counts."""
+    dataset, mechanism, ledger = admit(spec, site), mechanism_of(spec), outbound.ledger
+    shares = adapter_shares(spec) if spec.stages else (None,)
+    budgets = [Budget(ledger, site, spec, uuid.uuid4().hex, share) for share in shares if mechanism.accounted]
+    accounts = [budget.account() for budget in budgets]
+    weakest = max(accounts, key=lambda account: account.epsilon_if_all_collude or 0, default=None)
+    stated = mechanism.guarantee(spec.privacy, dataset.unit_name, spec.budgets[site.name], weakest)
+    trusted = mechanism.explain(stated).trusted_at_site
     if mechanism.isolates_rows and site.policy.arithmetic == "batched":
         trusted += " But the server is trusted not to craft its weights, since `arithmetic` is `batched`."
-    trained = {"lora": f"LoRA of rank {spec.lora.rank}", "head": "The head alone", "full": "EVERY WEIGHT"}
-    update = (
-        "masked, though a server that feigns dropouts can isolate it"
-        if spec.server.secure_sum
-        else "which the server sees"
-    )
+    update = "which the server sees"
+    if spec.server.secure_sum:
+        update = "masked" if mechanism.shares_noise else "masked, though a server that feigns dropouts can isolate it"
     scores = _SCORES[score_policy(spec, site)].format(spec.evaluations)
     cost = "No bound. The lifetime budget would no longer hold."
-    if budget and account:
+    if accounts:
         lifetime = lifetime_of(ledger, site, dataset.population)
         cost = (
-            f"{account.lifetime_share:.1%} of the lifetime budget (epsilon {lifetime.epsilon:g}), of which "
+            f"{'Up to ' * (len(shares) > 1)}{max(account.lifetime_share for account in accounts):.1%} of the lifetime "
+            f"budget (epsilon {lifetime.filter.epsilon:g}), of which "
             f"{lifetime.used(ledger.events(dataset.population)):.1%} is spent."
         )
         if spec.noise_floor < 1:
-            cost += f" If feedback lowers the noise, at most {budget.most_of_lifetime():.1%}."
+            cost += f" If feedback lowers the noise, at most {max(each.most_of_lifetime() for each in budgets):.1%}."
+        cost = " ".join([cost, *conditions(site, outbound, dataset.population)])
     return {
         "Data set": f"{spec.dataset}, of the population {dataset.population}",
-        "Training": f"{trained[spec.training.mode]}: {steps:,} steps of about {spec.batch_size(dataset.size):,} units",
+        "Training": _training(spec, spec.batch_size(dataset.size), shares[-1]),
         "Guarantee": stated.statement,
         "Trusted": trusted,
         "Leaves": f"An update in each of {spec.site_rounds} rounds, {update}.{scores}",
         "Cost": cost,
     }
+
+
+def _training(spec: JobSpec, batch: int, largest_share: float | None) -> str:
+    trained = {"lora": f"LoRA of rank {spec.lora.rank}", "head": "The head alone", "full": "EVERY WEIGHT"}
+    if largest_share in (None, 1):
+        steps = spec.site_rounds * spec.training.local_steps
+        return f"{trained[spec.training.mode]}: {steps:,} steps of about {batch:,} units"
+    adapters = f", and then perhaps {trained['lora']} on about {batch:,} units a step" if largest_share else ""
+    return f"The head on all units{adapters}: {spec.rounds:,} steps in all"

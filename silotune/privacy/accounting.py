@@ -2,12 +2,13 @@
 
 A Rényi filter (Feldman and Zrnic, 2021) fixes one order before the first release, and stops before the sum of the
 releases' Rényi costs at that order would pass a capacity. That holds even when each release's noise is chosen after
-seeing the earlier ones. It proves the budget, not the running total, so nothing here turns a partial sum into an
-epsilon.
+seeing the earlier ones, as it is over a lifetime of jobs. It proves the budget, not the running total, so nothing here
+turns a partial sum into an epsilon. Releases that are fixed in advance are accounted in `exact.py`.
 """
 
 import math
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -52,7 +53,31 @@ class Filter:
 
     def steps_left(self, events: Iterable[Event], sample_rate: float, noise_multiplier: float) -> int:
         room = self.capacity - self.cost(events)
-        return max(0, math.floor(room / step_cost(sample_rate, noise_multiplier, self.order)))
+        return max(0, math.floor(min(room / step_cost(sample_rate, noise_multiplier, self.order), sys.maxsize)))
+
+
+@dataclass(frozen=True)
+class Lifetime:
+    """A population's budgets. Both filters see every event."""
+
+    filter: Filter
+    if_all_collude: Filter | None = None
+    """It counts only the site's own share of any shared noise."""
+
+    def used(self, events: Sequence[Event]) -> float:
+        """The share of whichever budget is fuller."""
+        return max(limit.used(counted) for limit, counted in self._views(events))
+
+    def steps_left(self, events: Sequence[Event], wanted: Event) -> int:
+        return min(
+            limit.steps_left(spent, step.sample_rate, step.noise_multiplier)
+            for limit, (*spent, step) in self._views([*events, wanted])
+        )
+
+    def _views(self, events: Sequence[Event]) -> Iterator[tuple[Filter, Sequence[Event]]]:
+        yield self.filter, events
+        if self.if_all_collude:
+            yield self.if_all_collude, [event.if_all_collude for event in events]
 
 
 def lifetime_filter(epsilon: float, delta: float) -> Filter:
@@ -65,7 +90,7 @@ def merged(events: Iterable[Event]) -> list[Event]:
     result: list[Event] = []
     for event in events:
         last = result[-1] if result else None
-        if last and (last.sample_rate, last.noise_multiplier) == (event.sample_rate, event.noise_multiplier):
+        if last and last.model_copy(update={"steps": event.steps}) == event:
             result[-1] = last.model_copy(update={"steps": last.steps + event.steps})
         else:
             result.append(event)

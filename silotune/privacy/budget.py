@@ -1,100 +1,155 @@
 """One job's claim on a site's budget: where the site file, the calibration and the ledger meet."""
 
+import math
+from dataclasses import replace
+from functools import partial
+from typing import get_args
+
 from silotune.errors import RefusalError
-from silotune.privacy.accounting import Filter
-from silotune.privacy.calibration import NoiseCalibration, calibrate
+from silotune.privacy import exact
+from silotune.privacy.accounting import Lifetime
+from silotune.privacy.calibration import Demand, calibrate, within_lifetime
 from silotune.privacy.ledger import Job, Ledger
 from silotune.privacy.mechanisms import mechanism_of
 from silotune.privacy.plan import Plan
 from silotune.privacy.policy import score_policy
+from silotune.privacy.schedule import Kind, Schedule
+from silotune.privacy.stages import stage_plans
 from silotune.schema.messages import Account, Event
+from silotune.schema.settings import Stage
 from silotune.schema.site import Site
 from silotune.schema.spec import JobSpec
 
 
-def propose_calibration(spec: JobSpec, site: Site, lifetime: Filter, spent: list[Event]) -> NoiseCalibration:
+def propose_schedule(
+    spec: JobSpec, site: Site, lifetime: Lifetime, spent: list[Event], adapter_share: float | None = None
+) -> Schedule:
     size, epsilon = site.datasets[spec.dataset].size, spec.budgets[site.name]
-    assert epsilon is not None
     releases = mechanism_of(spec).releases(spec, size)
+    assert epsilon is not None
     assert releases is not None
-    rate, steps, share = releases.sample_rate, spec.site_rounds * releases.per_round, spec.evaluation.budget_share
-    evaluations = spec.evaluations if score_policy(spec, site) == "noisy" else 0
-    return calibrate(epsilon, spec.privacy.delta, rate, steps, spec.noise_floor, lifetime, spent, evaluations, share)
+    scores = spec.evaluation.budget_share if score_policy(spec, site) == "noisy" else 0.0
+    if spec.stages:
+        demands = [
+            Demand(
+                stage,
+                releases.sample_rate if stage == "adapters" else 1.0,
+                plan.rounds,
+                plan.budget_share * (1 - scores),
+            )
+            for stage, plan in stage_plans(spec, adapter_share).items()
+        ]
+    else:
+        demands = [Demand("local", releases.sample_rate, spec.site_rounds * releases.per_round, 1 - scores)]
+    if scores:
+        demands.append(Demand("scores", 1.0, spec.evaluations, scores))
+    schedule = calibrate(epsilon, spec.privacy.delta, tuple(demands), spec.noise_floor)
+    return within_lifetime(schedule, lifetime, spent, spec.noise_floor, partial(_in_the_widest_cohort, spec))
 
 
-def account(calibration: NoiseCalibration, lifetime: Filter, events: list[Event]) -> Account:
+def account(spec: JobSpec, schedule: Schedule, lifetime: Lifetime, events: list[Event]) -> Account:
+    planned, scores = schedule.planned, schedule.planned.get("scores")
+    training = planned[_last_kind(schedule)]
     return Account(
-        epsilon=calibration.filter.epsilon,
-        delta=calibration.filter.delta,
-        order=calibration.filter.order,
-        sample_rate=calibration.sample_rate,
-        noise_multiplier=calibration.noise_multiplier,
-        score_noise=calibration.score_noise,
+        epsilon=schedule.epsilon,
+        delta=schedule.delta,
+        order=schedule.order,
+        sample_rate=training.sample_rate,
+        noise_multiplier=training.noise_multiplier,
+        score_noise=scores.noise_multiplier if scores else None,
         events=events,
-        budget_used=calibration.filter.used(events),
-        lifetime_share=lifetime.used(calibration.events),
+        budget_used=schedule.used(events),
+        lifetime_share=lifetime.used([_in_the_widest_cohort(spec, *each) for each in planned.items()]),
+        stages={stage: planned[stage] for stage in get_args(Stage) if stage in planned},
+        epsilon_if_all_collude=_if_all_collude(spec, schedule) if mechanism_of(spec).shares_noise else None,
     )
 
 
-def lifetime_of(ledger: Ledger, site: Site, name: str) -> Filter:
-    """A population's filter. Renaming the population in the site file must not make a fresh one."""
+def lifetime_of(ledger: Ledger, site: Site, name: str) -> Lifetime:
+    """A population's filters. Renaming the population in the site file must not make fresh ones."""
     if ledger.populations() - site.populations.keys():
         raise RefusalError("population", "The site file lacks a population of its ledger. The site must list it again.")
-    population = site.populations[name]
-    return ledger.lifetime(name, population.unit, population.epsilon, population.delta)
+    return ledger.lifetime(name, site.populations[name])
 
 
 class Budget:
     """Takes a job that `policy.admit` has passed. It never sees the site's data, and is the only source of plans."""
 
-    def __init__(self, ledger: Ledger, site: Site, spec: JobSpec, run: str) -> None:
+    def __init__(self, ledger: Ledger, site: Site, spec: JobSpec, run: str, adapter_share: float | None = None) -> None:
         self._ledger, self._spec = ledger, spec
         self._dataset = dataset = site.datasets[spec.dataset]
         self._job = Job(run, spec, dataset.population)
         self._lifetime = lifetime_of(ledger, site, dataset.population)
-        self._calibration = ledger.calibration(self._job) or propose_calibration(
-            spec, site, self._lifetime, ledger.events(dataset.population)
+        self._schedule = ledger.schedule(self._job) or propose_schedule(
+            spec, site, self._lifetime, ledger.events(dataset.population), adapter_share
         )
 
-    def charge(self, round_: int, noise_factor: float) -> Plan | None:
+    def charge(
+        self, round_: int, noise_factor: float, kind: Kind = "local", clip_norm: float | None = None, cohort: int = 1
+    ) -> Plan | None:
         """Pay for a round, or for as much of it as is left. None if nothing is left."""
-        calibration, privacy = self._calibration, self._spec.privacy
-        noise = self._noise(noise_factor)
-        releases = calibration.steps // self._spec.site_rounds
-        wanted = Event(sample_rate=calibration.sample_rate, noise_multiplier=noise, steps=releases)
-        steps = self._ledger.charge(self._job, calibration, round_, wanted)
-        if not steps:
-            return None
-        return Plan(
-            self._dataset.size, calibration.sample_rate, noise, privacy.clip_norm, privacy.max_rows_per_unit, steps
-        )
+        if kind not in self._schedule.planned:
+            raise RefusalError("stages", "This run began with another division of its budget. Keep to that one.")
+        plan = self._plan(kind, noise_factor, clip_norm or self._spec.privacy.clip_norm, cohort)
+        steps = self._ledger.charge(self._job, self._schedule, round_, kind, plan.event)
+        return replace(plan, steps=steps) if steps else None
 
     def charge_scores(self, round_: int, norm: float) -> Plan:
         """Pay for one noisy sum over all held-out units, each of which adds a vector no longer than `norm`."""
-        noise = self._calibration.score_noise
-        if noise is None or not self._ledger.charge_scores(self._job, self._calibration, round_):
-            raise RefusalError("evaluation", "The budget for this job's scores is spent. Go on without them.")
-        return Plan(1, 1.0, noise, norm, self._spec.privacy.max_rows_per_unit, 1)
+        if planned := self._schedule.planned.get("scores"):
+            plan = Plan(1, 1.0, planned.noise_multiplier, norm, self._spec.privacy.max_rows_per_unit, 1)
+            if self._ledger.charge(self._job, self._schedule, round_, "scores", plan.event):
+                return plan
+        raise RefusalError("evaluation", "The budget for this job's scores is spent. Go on without them.")
 
     def is_spent(self, noise_factor: float) -> bool:
-        return not self._ledger.steps_left(self._job, self._calibration, self._noise(noise_factor))
+        kind = _last_kind(self._schedule)
+        wanted = self._plan(kind, noise_factor, 1.0, len(self._spec.budgets)).event
+        return not self._ledger.steps_left(self._job, self._schedule, kind, wanted)
 
     def account(self) -> Account:
-        return account(self._calibration, self._lifetime, self._ledger.events(self._job.population, self._job.run))
+        events = self._ledger.events(self._job.population, self._job.run)
+        return account(self._spec, self._schedule, self._lifetime, events)
 
     def most_of_lifetime(self) -> float:
         """A bound on the share that the job can take, however feedback lowers the noise."""
-        calibration, lifetime = self._calibration, self._lifetime
-        lowest = Event(
-            sample_rate=calibration.sample_rate,
-            noise_multiplier=calibration.noise_multiplier * self._spec.noise_floor,
-            steps=calibration.steps,
-        )
-        return min(1.0, lifetime.used([lowest, *calibration.scoring(calibration.evaluations)]))
+        return min(1.0, self._lifetime.used(_at_most(self._spec, self._schedule)))
 
-    def _noise(self, factor: float) -> float:
-        if mechanism_of(self._spec).trusts_server:
-            return self._calibration.noise_multiplier
-        if factor < self._spec.noise_floor:
+    def _plan(self, kind: Kind, noise_factor: float, clip_norm: float, cohort: int) -> Plan:
+        spec, planned, mechanism = self._spec, self._schedule.planned[kind], mechanism_of(self._spec)
+        factor = 1.0 if mechanism.trusts_server else noise_factor
+        if factor < spec.noise_floor:
             raise RefusalError("noise", "The request asks for less noise than the job's floor. Keep to the floor.")
-        return self._calibration.noise_multiplier * factor
+        return Plan(
+            self._dataset.size,
+            planned.sample_rate,
+            planned.noise_multiplier * factor,
+            clip_norm,
+            spec.privacy.max_rows_per_unit,
+            planned.steps // spec.site_rounds if kind == "local" else 1,
+            honest_sites=mechanism.honest_sites(spec.privacy, cohort),
+            dishonest_sites=spec.privacy.dishonest_sites,
+        )
+
+
+def _last_kind(schedule: Schedule) -> Kind:
+    return [kind for kind in schedule.planned if kind != "scores"][-1]
+
+
+def _in_the_widest_cohort(spec: JobSpec, kind: Kind, event: Event) -> Event:
+    """A site's own share is least when all the job's sites take part. Scores are never summed over sites."""
+    honest = 1 if kind == "scores" else mechanism_of(spec).honest_sites(spec.privacy, len(spec.budgets))
+    return event.shared(honest, spec.privacy.dishonest_sites)
+
+
+def _at_most(spec: JobSpec, schedule: Schedule) -> list[Event]:
+    return [_in_the_widest_cohort(spec, *each) for each in schedule.at_most(spec.noise_floor).items()]
+
+
+def _if_all_collude(spec: JobSpec, schedule: Schedule) -> float:
+    events = _at_most(spec, schedule)
+    if not any(event.dishonest_sites for event in events):
+        return schedule.epsilon
+    return max(
+        schedule.epsilon, math.ceil(100 * exact.epsilon_of([e.if_all_collude for e in events], schedule.delta)) / 100
+    )

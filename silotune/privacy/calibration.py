@@ -1,135 +1,166 @@
-"""Choosing a job's filter and noise, from public values alone."""
+"""Choosing a job's noise, from public values alone."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from scipy.optimize import brentq
+
 from silotune.errors import RefusalError
-from silotune.privacy.accounting import ORDERS, Filter, lifetime_filter, step_cost
+from silotune.privacy import exact
+from silotune.privacy.accounting import ORDERS, Filter, Lifetime, lifetime_filter
+from silotune.privacy.schedule import Kind, Schedule
 from silotune.schema.messages import Event
 
 MIN_NOISE, MAX_NOISE = 0.05, 1e4
-
 # A nearly spent lifetime could admit any job under enough noise, and would lose its remainder to a useless model.
 _MAX_EXTRA_NOISE = 2.0
-
 _AFFORDABLE_AT_FLOOR = 0.25
+_TOLERANCE = 2e-4
 
 
 @dataclass(frozen=True)
-class NoiseCalibration:
-    """Fixed before a job's first charge, and kept when it is resumed."""
+class Demand:
+    """Some releases that a job wants, and their share of its budget. At most one demand is subsampled."""
 
-    filter: Filter
+    kind: Kind
     sample_rate: float
-    noise_multiplier: float
     steps: int
-    score_noise: float | None = None
-    evaluations: int = 0
-    """Noisy evaluations that are set aside. Each is one Gaussian release over all held-out units."""
+    share: float
 
-    @property
-    def events(self) -> list[Event]:
-        """All that the job plans."""
-        training = Event(sample_rate=self.sample_rate, noise_multiplier=self.noise_multiplier, steps=self.steps)
-        return [training, *self.scoring(self.evaluations)]
-
-    def scoring(self, evaluations: int) -> list[Event]:
-        if self.score_noise is None or evaluations <= 0:
-            return []
-        return [Event(sample_rate=1.0, noise_multiplier=self.score_noise, steps=evaluations)]
-
-
-def calibrate(
-    epsilon: float,
-    delta: float,
-    sample_rate: float,
-    steps: int,
-    noise_floor: float,
-    lifetime: Filter,
-    spent: Sequence[Event],
-    evaluations: int = 0,
-    score_share: float = 0.0,
-) -> NoiseCalibration:
-    """The least noise at which all the steps pass both the job's filter and what is left of the lifetime's.
-
-    With `evaluations`, they get `score_share` of each of the two, and training gets the rest.
-    """
-    share = 1 - score_share if evaluations else 1.0
-    job, for_job = _job_filter(epsilon, delta, sample_rate, steps, noise_floor, share)
-    if_unspent = max(for_job, _noise_for(lifetime, share * lifetime.capacity, sample_rate, steps, noise_floor))
-    if math.isinf(if_unspent):
-        raise _unreachable(min(epsilon, lifetime.epsilon), delta, steps)
-    room = lifetime.capacity - lifetime.cost(spent)
-    noise = max(for_job, _noise_for(lifetime, share * room, sample_rate, steps, noise_floor))
-    if noise > _MAX_EXTRA_NOISE * if_unspent:
-        raise RefusalError(
-            "lifetime",
-            f"{lifetime.used(spent):.0%} of the lifetime budget is used, and the rest is too little for a job at "
-            f"epsilon {epsilon:g}. Ask for a smaller epsilon, or leave this site out.",
-        )
-    if not evaluations:
-        return NoiseCalibration(job, sample_rate, noise, steps)
-    rooms = ((job, job.capacity), (lifetime, room))
-    score_noise = max(_least_noise(1.0, evaluations, limit.order, score_share * left) for limit, left in rooms)
-    if math.isinf(score_noise):
-        raise RefusalError("epsilon", "The budget for scores is too small to use. Raise `evaluation.budget_share`.")
-    return NoiseCalibration(job, sample_rate, noise, steps, score_noise, evaluations)
-
-
-def job_calibration(epsilon: float, delta: float, sample_rate: float, steps: int) -> NoiseCalibration:
-    """The least noise that passes the job's filter, for a party that has no lifetime budget."""
-    job, noise = _job_filter(epsilon, delta, sample_rate, steps, 1.0, 1.0)
-    if math.isinf(noise):
-        raise _unreachable(epsilon, delta, steps)
-    return NoiseCalibration(job, sample_rate, noise, steps)
-
-
-def _unreachable(epsilon: float, delta: float, steps: int) -> RefusalError:
-    reason = f"Epsilon {epsilon:g} cannot be met at delta {delta:g} over {steps} steps, whatever the noise."
-    return RefusalError("epsilon", f"{reason} Raise the epsilon.")
-
-
-@lru_cache(maxsize=1024)
-def _job_filter(
-    epsilon: float, delta: float, sample_rate: float, steps: int, floor: float, share: float
-) -> tuple[Filter, float]:
-    best, least = lifetime_filter(epsilon, delta), math.inf
-    for order in ORDERS:
-        candidate = Filter(epsilon, delta, order)
-        noise = _noise_for(candidate, share * candidate.capacity, sample_rate, steps, floor)
-        if noise < least:
-            best, least = candidate, noise
-        elif noise > 1.5 * least:
-            # Noise falls and then rises with the order. Every order is sound, so stopping early is safe.
-            break
-    return best, least
-
-
-def _noise_for(limit: Filter, room: float, sample_rate: float, steps: int, floor: float) -> float:
-    """The least noise at which `steps` fit in `room`, and feedback down to `floor` stays affordable.
-
-    A plain Gaussian at `floor` times the noise affords `floor**2` times the steps. Under subsampling the cost can
-    instead rise a thousandfold, so the plan must leave a set part of those steps within reach.
-    """
-    planned = _least_noise(sample_rate, steps, limit.order, room)
-    if floor == 1:
-        return planned
-    at_floor = max(1, math.floor(steps * floor**2 * _AFFORDABLE_AT_FLOOR))
-    return max(planned, _least_noise(sample_rate, at_floor, limit.order, room) / floor)
+    def event(self, noise: float) -> Event:
+        return Event(sample_rate=self.sample_rate, noise_multiplier=noise, steps=self.steps)
 
 
 @lru_cache(maxsize=4096)
-def _least_noise(sample_rate: float, steps: int, order: int, capacity: float) -> float:
-    def fits(noise: float) -> bool:
-        # The margin keeps the last step admissible when the same cost is summed round by round.
-        return steps * step_cost(sample_rate, noise, order) <= capacity * (1 - 1e-9)
+def calibrate(epsilon: float, delta: float, demands: tuple[Demand, ...], noise_floor: float = 1.0) -> Schedule:
+    """The least noise at which all the demands meet the job's budget.
 
-    low, high = MIN_NOISE, MAX_NOISE
-    if capacity <= 0 or not fits(high):
-        return math.inf
-    while high > low * 1.0002:
+    The accounting is exact unless feedback may lower the noise of subsampled releases, which takes a Rényi filter.
+    """
+    sampled = [demand for demand in demands if demand.sample_rate < 1]
+    if sampled and (noise_floor < 1 or delta < exact.LEAST_DELTA):
+        schedule = _filtered(epsilon, delta, demands, noise_floor)
+    else:
+        total = exact.total_precision(epsilon, delta)
+        planned = {each.kind: _whole(each, each.share * total) for each in demands if each.sample_rate == 1}
+        for demand in sampled:
+            planned[demand.kind] = _filling(epsilon, delta, demand, list(planned.values()))
+        schedule = Schedule(epsilon, delta, None, {each.kind: planned[each.kind] for each in demands})
+    for kind, event in schedule.planned.items():
+        if event.noise_multiplier >= MAX_NOISE and kind == "scores":
+            raise RefusalError("epsilon", "The budget for scores is too small to use. Raise `evaluation.budget_share`.")
+        if event.noise_multiplier >= MAX_NOISE:
+            raise _unreachable(epsilon, delta)
+    return schedule
+
+
+def within_lifetime(
+    schedule: Schedule,
+    lifetime: Lifetime,
+    spent: Sequence[Event],
+    noise_floor: float = 1.0,
+    as_charged: Callable[[Kind, Event], Event] = lambda _, event: event,
+) -> Schedule:
+    """The same schedule, with all its noise raised by the least factor at which the lifetime admits it too."""
+
+    def fits(factor: float, before: Sequence[Event]) -> bool:
+        planned = {kind: event.times(factor) for kind, event in schedule.planned.items()}
+        options = ([as_charged(*pair) for pair in each.items()] for each in _options(planned, noise_floor))
+        return all(lifetime.used([*before, *events]) <= 1 - 1e-9 for events in options)
+
+    most = MAX_NOISE / max(event.noise_multiplier for event in schedule.planned.values())
+    if_unspent = _least(lambda factor: fits(factor, ()), 1.0, most)
+    if if_unspent >= most:
+        raise _unreachable(min(schedule.epsilon, lifetime.filter.epsilon), schedule.delta)
+    if not fits(_MAX_EXTRA_NOISE * if_unspent, spent):
+        raise RefusalError(
+            "lifetime",
+            f"{lifetime.used(spent):.0%} of the lifetime budget is used, and the rest is too little for a job at "
+            f"epsilon {schedule.epsilon:g}. Ask for a smaller epsilon, or leave this site out.",
+        )
+    factor = _least(lambda factor: fits(factor, spent), if_unspent, _MAX_EXTRA_NOISE * if_unspent)
+    return replace(schedule, planned={kind: event.times(factor) for kind, event in schedule.planned.items()})
+
+
+def _whole(demand: Demand, precision: float) -> Event:
+    return demand.event(min(MAX_NOISE, max(MIN_NOISE, math.sqrt(demand.steps / max(precision, 1e-300)))))
+
+
+def _filling(epsilon: float, delta: float, demand: Demand, others: list[Event]) -> Event:
+    """The subsampled releases get all that the others leave."""
+
+    @lru_cache
+    def excess(log_noise: float) -> float:
+        found = exact.epsilon_of([*others, demand.event(math.exp(log_noise))], delta)
+        return math.log(max(found, 1e-12) / (epsilon * (1 - exact.MARGIN)))
+
+    # The search starts from the central limit, since a distribution is slow to compute where the noise is small.
+    room = demand.share * exact.total_precision(epsilon, delta)
+    low = high = -0.5 * math.log(math.log1p(room / demand.steps / demand.sample_rate**2))
+    while excess(high) > 0:
+        if (high := high + 0.2) > math.log(MAX_NOISE):
+            return demand.event(MAX_NOISE)
+        low = high - 0.2
+    while excess(low) <= 0:
+        if (low := low - 0.2) < math.log(MIN_NOISE):
+            return demand.event(math.exp(low + 0.2))
+    found = brentq(excess, low, high, xtol=_TOLERANCE)
+    while excess(found) > 0:
+        found += _TOLERANCE
+    return demand.event(math.exp(found))
+
+
+def _filtered(epsilon: float, delta: float, demands: Sequence[Demand], floor: float) -> Schedule:
+    """The order at which the subsampled releases need the least noise. Every order is sound."""
+    (sampled,) = (demand for demand in demands if demand.sample_rate < 1)
+
+    def event(demand: Demand, limit: Filter) -> Event:
+        def fits(noise: float) -> bool:
+            options = _options({demand.kind: demand.event(noise)}, floor)
+            # The margin keeps the last step admissible when the same cost is summed round by round.
+            return all(limit.cost(each.values()) <= demand.share * limit.capacity * (1 - 1e-9) for each in options)
+
+        return demand.event(_least(fits, MIN_NOISE, MAX_NOISE))
+
+    best, least = lifetime_filter(epsilon, delta), math.inf
+    for order in ORDERS:
+        noise = event(sampled, candidate := Filter(epsilon, delta, order)).noise_multiplier
+        if noise < least:
+            best, least = candidate, noise
+        elif noise > 1.5 * least:
+            # Noise falls and then rises with the order.
+            break
+    return Schedule(epsilon, delta, best.order, {demand.kind: event(demand, best) for demand in demands})
+
+
+def _options(planned: Mapping[Kind, Event], floor: float) -> list[Mapping[Kind, Event]]:
+    """What a Rényi filter must admit: the plan, and a set part of its subsampled steps at feedback's floor.
+
+    A plain Gaussian at `floor` times the noise affords `floor**2` times the steps. Under subsampling the cost can
+    instead rise a thousandfold.
+    """
+    lowered = {
+        kind: event.times(floor).model_copy(
+            update={"steps": max(1, math.floor(event.steps * floor**2 * _AFFORDABLE_AT_FLOOR))}
+        )
+        for kind, event in planned.items()
+        if event.sample_rate < 1 and floor < 1
+    }
+    return [planned, {**planned, **lowered}] if lowered else [planned]
+
+
+def _least(fits: Callable[[float], bool], low: float, high: float) -> float:
+    """The least value that fits, or `high` if none below it does."""
+    if fits(low):
+        return low
+    while high > low * (1 + _TOLERANCE):
         middle = math.sqrt(low * high)
         low, high = (low, middle) if fits(middle) else (middle, high)
     return high
+
+
+def _unreachable(epsilon: float, delta: float) -> RefusalError:
+    reason = f"Epsilon {epsilon:g} cannot be met at delta {delta:g} with any useful amount of noise."
+    return RefusalError("epsilon", f"{reason} Raise the epsilon.")

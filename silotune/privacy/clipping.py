@@ -6,10 +6,13 @@ _BLOCK = 4096
 
 # Norms and products are rounded in fp32. Clipping this far inside the bound keeps the rounded result within it.
 _MARGIN = 1 - 1e-5
+# A squared norm from Gram matrices is raised by this share of what it would be if nothing cancelled.
+_CANCELLATION = 1e-6
+_AT_ONCE = {"cpu": 2**18, "cuda": 2**26}
 
 
 def clipped_sum(gradients: torch.Tensor, clip_norm: float, weights: torch.Tensor) -> torch.Tensor:
-    """Sum the rows of `gradients`, one for each unit, after scaling each to a norm of at most `clip_norm`.
+    """Sum the rows of `gradients`, one for each unit, in float64, after scaling each to a norm within `clip_norm`.
 
     Guarantee: adding or removing a row moves the result by at most `clip_norm` in L2, whatever the row and its
     weight hold. A row that is not finite counts as zero, and is overwritten.
@@ -22,9 +25,27 @@ def clipped_sum(gradients: torch.Tensor, clip_norm: float, weights: torch.Tensor
     if gradients.is_cuda or not finite.all():
         gradients.masked_fill_(~finite[:, None], 0.0)
     factors = (clip_norm * _MARGIN / norms).clamp(max=1.0) * weights.clamp(0.0, 1.0)
-    # A caller's mixed precision would round the product past the bound.
-    with torch.autocast(gradients.device.type, enabled=False):
-        return factors.nan_to_num(nan=0.0) @ gradients
+    factors = factors.nan_to_num(nan=0.0).double()
+    # In fp32, one more row would change how all the others are rounded. Blocks keep the float64 copy small.
+    width = max(1, _AT_ONCE[gradients.device.type] // max(1, len(gradients)))
+    return torch.cat([factors @ block.double() for block in gradients.split(width, dim=1)])
+
+
+def clipped_sum_of_products(
+    left: torch.Tensor, right: torch.Tensor, clip_norm: float, weights: torch.Tensor
+) -> torch.Tensor:
+    """As `clipped_sum`, where unit u's gradient is the matrix `left[u].T @ right[u]`. Both are [units, rows, width].
+
+    The guarantee is the same. The norms come from the rows' Gram matrices, and are never too low.
+    """
+    left, right = left.double(), right.double()
+    terms = (left @ left.mT) * (right @ right.mT)
+    uncancelled = terms.diagonal(dim1=1, dim2=2).sqrt().sum(1).square()
+    norms = (terms.sum((1, 2)) + _CANCELLATION * uncancelled).sqrt()
+    finite = norms.isfinite()[:, None, None]
+    factors = (clip_norm * _MARGIN / norms).clamp(max=1.0) * weights.clamp(0.0, 1.0)
+    scaled = (left * factors.nan_to_num(nan=0.0)[:, None, None]).where(finite, 0.0)
+    return scaled.flatten(0, 1).T @ right.where(finite, 0.0).flatten(0, 1)
 
 
 def row_norms(matrix: torch.Tensor) -> torch.Tensor:

@@ -19,7 +19,7 @@ from silotune.privacy.approvals import PAUSED, check_open, check_unpaused
 from silotune.privacy.ledger import Ledger, LedgerError, count_charges, spending
 from silotune.privacy.mechanisms import mechanism_of
 from silotune.schema.evidence import Sent
-from silotune.schema.messages import ONE_ATTEMPT, Request
+from silotune.schema.messages import LABEL_USED, ONE_ATTEMPT, Request
 from silotune.schema.site import Site
 
 
@@ -62,6 +62,19 @@ class OutboundLog:
         with self.ledger.transaction() as db:
             if _masked_before(db, request, label) and not again:
                 raise _label_used()
+
+    def note_assumption(self, request: Request, population: str, dishonest_sites: int) -> None:
+        """Log that a population's lifetime now rests on this few dishonest sites, unless it already did."""
+        with self.ledger.transaction() as db:
+            head = self._settled(db)
+            if db.execute(
+                "UPDATE populations SET dishonest_sites = :most WHERE name = :name "
+                "AND (dishonest_sites IS NULL OR dishonest_sites > :most)",
+                {"name": population, "most": dishonest_sites},
+            ).rowcount:
+                rule = f"{population}: dishonest_sites = {dishonest_sites}"
+                about = {"run": request.run, "job": request.spec.digest, "charges": count_charges(db)}
+                self.append(db, head, kind="assumption", rule=rule, **about)
 
     def record(self, request: Request | None, kind: str, fields: dict[str, Any], label: str | None = None) -> int:
         """Put a reply on disk, after which it may leave. Returns the ledger's number of charges, or 0 in a pause.
@@ -182,4 +195,4 @@ def _masked_before(db: sqlite3.Connection, request: Request, label: str) -> str 
 
 
 def _label_used() -> RefusalError:
-    return RefusalError("label", "This site has masked another vector under the same label. Make a new attempt.")
+    return RefusalError(LABEL_USED, "This site has masked another vector under the same label. Make a new attempt.")

@@ -4,7 +4,7 @@ from silotune.errors import RefusalError
 from silotune.privacy.mechanisms import mechanism_of
 from silotune.schema.job import sites_per_round
 from silotune.schema.settings import ScorePolicy
-from silotune.schema.site import Dataset, Site
+from silotune.schema.site import Dataset, Population, Site
 from silotune.schema.spec import JobSpec
 
 
@@ -31,6 +31,8 @@ def admit(spec: JobSpec, site: Site) -> Dataset:
             "min_cohort", f"A round has {cohort} sites, and a secure sum needs {policy.min_cohort} here. Add sites."
         )
     dataset = site.datasets[spec.dataset]
+    if mechanism_of(spec).shares_noise:
+        _check_assumption(spec, site.populations[dataset.population])
     # Were columns found by default, the job's labels would choose which ones are read.
     if not dataset.maps(spec.task):
         raise RefusalError("task", f"The data set's columns are not mapped for {spec.task}. Ask the site to map them.")
@@ -49,7 +51,7 @@ def admit(spec: JobSpec, site: Site) -> Dataset:
     if mechanism_of(spec).needs_epsilon:
         if epsilon is None:
             raise RefusalError("epsilon", f"The job gives the site '{site.name}' no epsilon. Set one.")
-        lifetime = site.populations[dataset.population].epsilon
+        lifetime = site.populations[dataset.population].lifetime_epsilon
         limits.append(("max_epsilon", "epsilon", epsilon, min(policy.max_epsilon or lifetime, lifetime)))
         limits.append(("max_delta", "delta", privacy.delta, policy.max_delta))
     for rule, what, asked, most in limits:
@@ -62,3 +64,15 @@ def score_policy(spec: JobSpec, site: Site) -> ScorePolicy:
     """How scores leave the site in this job. Noisy ones need a budget to be charged to."""
     unaccounted = site.policy.evaluation == "noisy" and not mechanism_of(spec).noisy_scores
     return "none" if unaccounted or site.datasets[spec.dataset].test is None else site.policy.evaluation
+
+
+def _check_assumption(spec: JobSpec, population: Population) -> None:
+    """A site that has not said otherwise counts all the others as dishonest."""
+    others, assumed = len(spec.budgets) - 1, spec.privacy.dishonest_sites or 0
+    if assumed < (own := min(population.dishonest_sites or others, others)):
+        fix = "" if population.dishonest_sites else ", or ask the site to set `dishonest_sites` for its population"
+        raise RefusalError(
+            "dishonest_sites",
+            f"The job allows for {assumed} of the other sites being dishonest, and this site for {own}. "
+            f"Raise `privacy.dishonest_sites`{fix}.",
+        )

@@ -6,12 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from silotune.privacy.ledger import Ledger, count_charges, spending
+from silotune.privacy.ledger import RECOVERED, Ledger, add_event, count_charges, mark_exact_scores, spending
 from silotune.privacy.outbound_log import Head, OutboundLog, adopt
 from silotune.schema.evidence import Sent, Spending
 from silotune.schema.messages import Event
-
-_RECOVERED = "recovered"
 
 
 def catch_up_with_log(outbound: OutboundLog) -> int:
@@ -63,25 +61,22 @@ def _recover_from(db: sqlite3.Connection, lines: Sequence[Sent]) -> int:
 
 def _recover(db: sqlite3.Connection, runs: Mapping[str, Spending], charges: int) -> int:
     before = count_charges(db)
-    rows: list[tuple[str, str, str, float | None, float | None, int]] = []
     for run, spent in runs.items():
         held = spending(db, run)
-        missing = _steps(spent.events) - _steps(held.events if held else ())
-        rows += [(spent.population, run, _RECOVERED, *kind, steps) for kind, steps in missing.items()]
-        unbounded = Counter(spent.unbounded) - Counter(held.unbounded if held else {})
-        rows += [(spent.population, run, mechanism, None, None, steps) for mechanism, steps in unbounded.items()]
-    if not rows and charges <= before:
+        mechanism = spent.mechanism or (held and held.mechanism) or RECOVERED
+        for release, steps in (_steps(spent.events) - _steps(held.events if held else ())).items():
+            add_event(db, spent.population, run, 0, mechanism, steps, release)
+        for name, steps in (Counter(spent.unbounded) - Counter(held.unbounded if held else {})).items():
+            add_event(db, spent.population, run, 0, name, steps)
+        if spent.exact_scores:
+            mark_exact_scores(db, spent.population, run)
+    if count_charges(db) == before >= charges:
         return 0
-    db.executemany(
-        "INSERT INTO events (population, run, round, mechanism, sample_rate, noise_multiplier, steps) "
-        "VALUES (?, ?, 0, ?, ?, ?, ?)",
-        rows,
-    )
     if count_charges(db) < charges:
         # Equal charges come back as one row, so this one only brings the count level.
         db.execute(
             "INSERT INTO events (id, population, run, round, mechanism, steps) VALUES (?, '', '', 0, ?, 0)",
-            (charges, _RECOVERED),
+            (charges, RECOVERED),
         )
     _end_runs(db, runs)
     return count_charges(db) - before
@@ -94,8 +89,9 @@ def _end_runs(db: sqlite3.Connection, others: Iterable[str]) -> None:
     db.execute("UPDATE approvals SET state = 'waiting' WHERE state = 'approved'")
 
 
-def _steps(events: Iterable[Event]) -> Counter[tuple[float, float]]:
-    steps: Counter[tuple[float, float]] = Counter()
+def _steps(events: Iterable[Event]) -> Counter[Event]:
+    """How many there are of each release."""
+    steps: Counter[Event] = Counter()
     for event in events:
-        steps[event.sample_rate, event.noise_multiplier] += event.steps
+        steps[event.model_copy(update={"steps": 1})] += event.steps
     return steps

@@ -1,7 +1,7 @@
 """Pairwise masks that cancel in a sum (Bonawitz et al., 2017), over fixed-point numbers modulo 2**64.
 
 Two sites share a secret by X25519, from keys that each has pinned. HKDF turns it and a label into a key for AES-CTR,
-whose stream one of them adds and the other subtracts. No epsilon depends on any of this.
+whose stream one of them adds and the other subtracts. Only the epsilon of `shared-noise` depends on this.
 """
 
 import base64
@@ -17,8 +17,10 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from silotune.errors import RefusalError
+from silotune.privacy.mechanisms import mechanism_of
 from silotune.schema.messages import Attempt, Request
 from silotune.schema.site import Site
+from silotune.schema.spec import JobSpec
 
 RESOLUTION = 2.0**-24
 """Each site rounds its update, times its declared size, to a multiple of this."""
@@ -39,12 +41,17 @@ def encode(values: np.ndarray, cohort: int) -> np.ndarray:
     return scaled.astype(np.int64).view(WORD)
 
 
-def decode_sum(vectors: Iterable[np.ndarray]) -> np.ndarray:
+def whole_sum(vectors: Iterable[np.ndarray]) -> np.ndarray:
+    """Modulo 2**64, as signed integers."""
     first, *others = vectors
     total = first.copy()
     for vector in others:
         total += vector
-    return total.view(np.int64) * RESOLUTION
+    return total.view(np.int64)
+
+
+def decode_sum(vectors: Iterable[np.ndarray]) -> np.ndarray:
+    return whole_sum(vectors) * RESOLUTION
 
 
 def pinned(site: Site, key: X25519PrivateKey, names: Iterable[str]) -> dict[str, str]:
@@ -65,8 +72,11 @@ class Masks:
     label: str
 
     @staticmethod
-    def of(request: Request, weights_digest: str, site: Site, key: X25519PrivateKey) -> "Masks":
-        """Raises `RefusalError` for a cohort that the site will not hide in."""
+    def of(request: Request, weights_digest: str, site: Site, key: X25519PrivateKey, terms: object = None) -> "Masks":
+        """Raises `RefusalError` for a cohort that the site will not hide in.
+
+        The masks cancel only between sites that agree on the whole label, which includes any further `terms`.
+        """
         attempt = request.attempt or Attempt(number=1, cohort={})
         cohort, least = attempt.cohort, site.policy.min_cohort
         if site.name not in cohort or cohort.keys() - request.spec.budgets.keys():
@@ -82,11 +92,16 @@ class Masks:
             request.round,
             attempt.number,
             sorted(cohort.items()),
+            terms,
         ]
         return Masks(site.name, key, cohort, hashlib.sha256(json.dumps(bound).encode()).hexdigest())
 
     def hide(self, values: np.ndarray) -> np.ndarray:
-        masked = encode(values, len(self.cohort))
+        return self.hide_whole(encode(values, len(self.cohort)))
+
+    def hide_whole(self, integers: np.ndarray) -> np.ndarray:
+        """Any 64-bit integers. Nothing is checked, so nothing here depends on their values."""
+        masked = integers.view(WORD).copy()
         for name, key in self.cohort.items():
             if name < self.name:
                 masked += self._stream(key, len(masked))
@@ -101,10 +116,13 @@ class Masks:
         return np.frombuffer(cipher.update(bytes(words * WORD.itemsize)), WORD)
 
 
-def not_hidden(sizes: Mapping[str, int], labels: Mapping[str, Sequence[str]], scoring: Sequence[str]) -> list[str]:
-    """What the server learns of single sites despite the sum. All three arguments are public, and by site."""
+def not_hidden(
+    spec: JobSpec, sizes: Mapping[str, int], labels: Mapping[str, Sequence[str]], scoring: Sequence[str]
+) -> list[str]:
+    """What the server learns of single sites despite the sum. The arguments are public, and by site."""
     found = []
-    for label in dict.fromkeys(label for held in labels.values() for label in held):
+    # Under shared noise every site adds noise to every row, so no row is one site's own.
+    for label in spec.labels if spec.task == "multi-label" and not mechanism_of(spec).shares_noise else ():
         holders = [name for name, held in labels.items() if label in held]
         if len(holders) == 1:
             found.append(f"The secure sum does not hide the head's row for {label!r}, which only {holders[0]} trains.")

@@ -1,23 +1,26 @@
 """A trusted server's own account of a PowerDP job, beside the one that each site keeps."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
-from silotune.privacy.calibration import NoiseCalibration, job_calibration
+from silotune.privacy.calibration import Demand, calibrate
 from silotune.privacy.ledger import Job, Ledger
+from silotune.privacy.schedule import Schedule
 from silotune.privacy.server_plan import ServerPlan
 from silotune.schema.messages import Account, Event
+from silotune.schema.site import Population
 from silotune.schema.spec import JobSpec
 
 
-def server_calibration(spec: JobSpec) -> NoiseCalibration:
+def server_schedule(spec: JobSpec) -> Schedule:
     epsilon = min(epsilon for epsilon in spec.budgets.values() if epsilon)
-    return job_calibration(epsilon, spec.privacy.delta, spec.privacy.powerdp.rate, spec.rounds)
+    return calibrate(epsilon, spec.privacy.delta, (Demand("local", spec.privacy.powerdp.rate, spec.rounds, 1.0),))
 
 
 def server_plan(spec: JobSpec, accounts: Iterable[Account | None]) -> ServerPlan:
     """Each site has charged its own ledger for some noise, so the server adds the most that any of them asks for."""
     asked = [account.noise_multiplier for account in accounts if account]
-    noise = max([server_calibration(spec).noise_multiplier, *asked])
+    noise = max([server_schedule(spec).planned["local"].noise_multiplier, *asked])
     return ServerPlan(spec.privacy.powerdp, len(spec.budgets), noise, has_head=spec.task != "generation")
 
 
@@ -26,14 +29,17 @@ class ServerBudget:
 
     def __init__(self, ledger: Ledger, spec: JobSpec, run: str) -> None:
         self._ledger, self._job = ledger, Job(run, spec, run)
-        self._calibration = ledger.calibration(self._job) or server_calibration(spec)
-        limit = self._calibration.filter
-        ledger.lifetime(run, spec.privacy.powerdp.level, limit.epsilon, limit.delta, limit.order)
+        held = ledger.schedule(self._job)
+        self._schedule = held or server_schedule(spec)
+        if held is None:
+            ledger.lifetime(run, Population(epsilon="unlimited", unit=spec.privacy.powerdp.level))
 
     def charge(self, round_: int, accounts: Iterable[Account | None]) -> ServerPlan | None:
         """Pay for a round's releases. None if nothing is left."""
         plan = server_plan(self._job.spec, accounts)
-        return plan if self._ledger.charge(self._job, self._calibration, round_, plan.event) else None
+        noise = max(plan.noise_multiplier, self._schedule.planned["local"].noise_multiplier)
+        plan = replace(plan, noise_multiplier=noise)
+        return plan if self._ledger.charge(self._job, self._schedule, round_, "local", plan.event) else None
 
     def events(self) -> list[Event]:
         return self._ledger.events(self._job.population)

@@ -1,13 +1,15 @@
 """Figures of a guarantee, as they are shown."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from silotune.privacy.server_plan import ServerPlan
 from silotune.schema.messages import Event
-from silotune.schema.run import ServerNoise, SharedRecords
+from silotune.schema.run import ServerNoise, SharedRecords, StagePlan
+from silotune.schema.settings import Stage
 
 _LISTED = 6
+_STAGES = {"centre": "the mean of the features", "head": "the head", "adapters": "the adapters"}
 
 
 def server_noise(plan: ServerPlan, weights: int, events: Sequence[Event] = ()) -> ServerNoise:
@@ -21,6 +23,15 @@ def server_noise(plan: ServerPlan, weights: int, events: Sequence[Event] = ()) -
         noise_norm=plan.deviations[0] * math.sqrt(weights),
         events=list(events),
     )
+
+
+def stages_in_words(stages: Mapping[Stage, StagePlan]) -> str:
+    parts, done = [], 0
+    for stage, plan in stages.items():
+        rounds = f"round {done + 1}" if plan.rounds == 1 else f"rounds {done + 1} to {done + plan.rounds}"
+        parts.append(f"{plan.budget_share:.0%} on {_STAGES[stage]} in {rounds}")
+        done += plan.rounds
+    return f"Training spends its budget in stages: {'; '.join(parts)}."
 
 
 def shared_lines(shared: list[SharedRecords]) -> list[str]:

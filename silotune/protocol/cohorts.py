@@ -53,6 +53,10 @@ class Cohorts:
             raise RunError(f"Round {round_} has {len(answered)} sites, too few for a secure sum. {reasons(sites)}")
         return cohort if mechanism_of(self._spec).repeats_sums else []
 
+    def may_repeat(self) -> bool:
+        """A site that calls every label used must not make the others pay without end."""
+        return mechanism_of(self._spec).repeats_sums and self.attempt.number <= len(self._members)
+
     def again(self, cohort: Sequence[str]) -> Attempt:
         return self._begin(self.attempt.number + 1, cohort)
 

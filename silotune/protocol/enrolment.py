@@ -92,7 +92,7 @@ def exposed(spec: JobSpec, members: Mapping[str, Enrolled]) -> list[str]:
     if not (spec.server.secure_sum and members):
         return []
     sizes, labels = ({name: getattr(each, key) for name, each in members.items()} for key in ("size", "labels"))
-    return not_hidden(sizes, labels, [name for name, each in members.items() if each.evaluates])
+    return not_hidden(spec, sizes, labels, [name for name, each in members.items() if each.evaluates])
 
 
 def _absent(grid: Grid, roster: Roster, names: list[str]) -> str:

@@ -6,13 +6,15 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from silotune.errors import RunError
-from silotune.privacy.secure_sum import WORD, Masks, decode_sum
+from silotune.privacy.mechanisms.base import RELEASE
+from silotune.privacy.secure_sum import WORD, Masks, decode_sum, whole_sum
 from silotune.protocol.update import Update, implausible
 from silotune.training.architecture import Weights
 
 Shapes = Mapping[str, tuple[int, ...]]
 
 _KEY = "masked"
+_DO_NOT_CANCEL = "The masks of the secure sum do not cancel. Check that no site's file has changed, and resume."
 
 
 def mask(update: Update, head: Collection[str], masks: Masks) -> Weights:
@@ -37,7 +39,7 @@ def unmask(updates: Sequence[Update], shapes: Shapes, head: Collection[str]) -> 
     total = decode_sum(update.change[_KEY] for update in updates)
     sizes = np.sum([_sizes(update) for update in updates], axis=0)
     if not np.array_equal(total[-len(sizes) :], sizes):
-        raise RunError("The masks of the secure sum do not cancel. Check that no site's file has changed, and resume.")
+        raise RunError(_DO_NOT_CANCEL)
     mean, start = {}, 0
     for name in sorted(shapes):
         value = total[start : start + math.prod(shapes[name])].reshape(shapes[name])
@@ -51,3 +53,15 @@ def unmask(updates: Sequence[Update], shapes: Shapes, head: Collection[str]) -> 
 def _sizes(update: Update) -> np.ndarray:
     """The site's weight in the whole, and in each row of the head."""
     return update.size * np.array([True, *update.supervised], dtype=np.float64)
+
+
+def mask_release(tensors: Weights, masks: Masks) -> Weights:
+    """A round of a stage. A last word of 1 lets the server see that the masks have cancelled."""
+    return tensors | {RELEASE: masks.hide_whole(np.append(tensors[RELEASE].astype(np.int64), 1))}
+
+
+def unmask_releases(masked: Sequence[np.ndarray]) -> np.ndarray:
+    total = whole_sum(masked)
+    if total[-1] != len(masked):
+        raise RunError(_DO_NOT_CANCEL)
+    return total[:-1]

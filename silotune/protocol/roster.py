@@ -17,6 +17,7 @@ from silotune.protocol.records import Records
 from silotune.schema.job import sites_per_round
 from silotune.schema.messages import Enrolled, Refused, Request
 from silotune.schema.spec import JobSpec
+from silotune.training.architecture import Weights
 
 
 @dataclass(frozen=True)
@@ -86,12 +87,12 @@ class Roster:
         return found
 
     def messages(
-        self, grid: Grid, kind: str, request: Request, names: Sequence[str], arrays: ArrayRecord | None = None
+        self, grid: Grid, kind: str, request: Request, names: Sequence[str], weights: Weights | None = None
     ) -> list[Message]:
         """One for each of these sites that is online. `read` takes the replies."""
         online = self.online(grid) if names else set()
         self._request, self._asked, self._sent = request, names, {}
-        bundle = wire.bundle(wire.to_weights(arrays)) if arrays is not None and online else None
+        bundle = wire.bundle(weights) if weights is not None and online else None
         for name in filter(online.__contains__, names):
             own = request.model_copy(update={"witnessed": self.records.charges(name)})
             self._sent[name] = self._addresses[name].message(kind, own, bundle)

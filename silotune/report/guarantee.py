@@ -3,6 +3,7 @@
 import math
 
 from silotune.privacy.mechanisms import mechanism_named
+from silotune.privacy.mechanisms.wording import condition
 from silotune.privacy.statement import shared_lines, shown
 from silotune.report.page import Section
 from silotune.report.tables import Table, number
@@ -35,6 +36,10 @@ def guarantee_section(summary: Summary, title: str = "The guarantee", warning: s
     ]
     header = ["Site", "Unit", "Epsilon", "Delta", "Factor e^epsilon", "Budget used"]
     rows = [[name, *_bound(each)] for name, each in sites.items()]
+    if first.dishonest_sites:
+        header[2:3] = [f"Epsilon, if {condition(first.dishonest_sites)}", "Epsilon, if all collude"]
+        for row, each in zip(rows, sites.values(), strict=True):
+            row.insert(3, shown(each.epsilon_if_all_collude or math.inf))
     return Section(title, facts, tables=[Table("", header, rows)], warning=warning)
 
 

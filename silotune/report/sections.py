@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from rich.filesize import decimal
 
+from silotune.privacy.statement import stages_in_words
 from silotune.report import charts
 from silotune.report.audits import audit_section
 from silotune.report.guarantee import guarantee_section
@@ -125,6 +126,8 @@ def _scores(summary: Summary) -> Section:
         which += " That round scored best on the public validation file."
     if summary.stopped_early:
         which += f" The run stopped early, because {summary.stopped_early}."
+    if summary.stages:
+        which += f" {stages_in_words(summary.stages)}"
     if not shown:
         which += " No site released scores, and the job has no validation file."
     tables = [

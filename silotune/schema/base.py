@@ -31,6 +31,11 @@ def _as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
 
 
+def added(default: Any, description: str | None = None, **limits: Any) -> Any:
+    """A field that is newer than its model. It is not written at its default, so older digests and files stay equal."""
+    return Field(default, description=description, exclude_if=lambda value: value == default, **limits)
+
+
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]
 Count = Annotated[int, Field(gt=0)]

@@ -20,7 +20,7 @@ def conflict(strategy: Strategy, recipe: Recipe, feedback: Feedback | None) -> s
         )
     if recipe.server.secure_sum and privacy.mechanism == "powerdp":
         return "under `powerdp` the server clips each site's update, so it must see them. Remove `server.secure_sum`."
-    if recipe.server.secure_sum and strategy == "fedpower":
+    if recipe.server.secure_sum and strategy == "fedpower" and not recipe.stages:
         return (
             "`fedpower` multiplies each site's own factors, which their sum does not give. Remove `server.secure_sum`, "
             "or use `ffa-lora` or `fedsvd`."

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from silotune.schema.base import Count, Name, Strict
+from silotune.schema.base import Count, Name, Strict, added
 from silotune.schema.messages import Event
 from silotune.schema.settings import MechanismName
 
@@ -14,6 +14,9 @@ class Spending(Strict):
     events: list[Event]
     unbounded: dict[MechanismName, Count] = {}
     """Steps that had no guarantee."""
+    mechanism: MechanismName | None = added(None)
+    """None where it is not known, as in the lines of version 0.1."""
+    exact_scores: bool = added(False)
 
 
 class Sent(Strict):
@@ -25,7 +28,7 @@ class Sent(Strict):
     """The SHA-256 of the line before."""
     at: str
     kind: str
-    """Of the answer; or `break`, where a lost log was given up."""
+    """Of the answer; `break`, where a lost log was given up; or `assumption`, where a lifetime took on a condition."""
     rule: str | None = None
     run: str | None = None
     job: str | None = None
@@ -45,6 +48,8 @@ class RecordedRun(Strict):
     dataset: Name
     events: list[Event]
     unbounded: dict[MechanismName, Count] = {}
+    mechanism: MechanismName | None = added(None)
+    exact_scores: bool = added(False)
 
 
 class SiteRecord(Strict):

@@ -13,6 +13,7 @@ from silotune.schema.combinations import conflict
 from silotune.schema.metrics import Metric, metrics_of
 from silotune.schema.settings import FROZEN_A, Compute, Feedback, ScorePolicy, Strategy
 from silotune.schema.spec import JobSpec, Recipe
+from silotune.schema.staging import with_stages
 from silotune.schema.study import Compare
 
 MAX_SITES = 1000
@@ -27,7 +28,7 @@ class JobSite(Columns):
     epsilon: Epsilon | None = Field(None, description="This site's budget for the job.")
     domain: Name | None = Field(None, description="Takes the budget from `[domains.NAME]`.")
     size: Count | None = Field(None, description="Declared number of units; the true count if unset.")
-    lifetime_epsilon: Epsilon | None = Field(None, description="Simulated lifetime budget; the job's if unset.")
+    lifetime_epsilon: Epsilon | None = Field(None, description="Simulated lifetime budget; there is none if unset.")
     release: ScorePolicy = Field("releasable", description="Simulated `policy.evaluation`: how scores leave the site.")
     max_train_units: Count | None = Field(None, description="Train on a seeded subset of this many units.")
     max_test_units: Count | None = Field(None, description="Evaluate on a seeded subset of this many units.")
@@ -72,6 +73,11 @@ class Job(Recipe):
     canaries: Canaries | None = None
     compare: Compare = Compare()
     audit: Auditing = Auditing()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _staged_by_default(cls, given: Any) -> Any:
+        return with_stages(given) if isinstance(given, dict) else given
 
     @model_validator(mode="after")
     def _has_sites(self) -> Self:
@@ -183,6 +189,7 @@ class Job(Recipe):
             noise_floor=feedback.floor if feedback else 1.0,
             evaluations=evaluations,
             trains_a=self.strategy not in FROZEN_A,
+            projects=self.stages is not None and self.strategy == "fedpower",
         )
 
 

@@ -8,8 +8,9 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from silotune import __version__
-from silotune.schema.base import Count, Delta, Epsilon, Name, NonNegative, Positive, Share, Strict
+from silotune.schema.base import Count, Delta, Epsilon, Name, NonNegative, Positive, Share, Strict, added
 from silotune.schema.metrics import Scores
+from silotune.schema.settings import Stage
 from silotune.schema.spec import JobSpec
 
 RosterKey = Annotated[str, Field(pattern=r"^[A-Za-z0-9+/]{42}[AEIMQUYcgkosw048]=$")]
@@ -17,6 +18,8 @@ RosterKey = Annotated[str, Field(pattern=r"^[A-Za-z0-9+/]{42}[AEIMQUYcgkosw048]=
 Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 ONE_ATTEMPT = "attempt"
 """The rule of a refusal that ends a round's secure sum, and not the run."""
+LABEL_USED = "label"
+"""The rule of a refusal that a new attempt lifts."""
 
 
 class Attempt(Strict):
@@ -47,6 +50,8 @@ class Request(Strict):
     witnessed: int = Field(0, ge=0)
     """The most charges that the server has ever seen in this site's ledger."""
     attempt: Attempt | None = None
+    adapter_share: float | None = added(None, ge=0, le=1)
+    """In stages: how the server has divided the budget. A site holds the run to it from its first charge."""
 
 
 class Event(Strict):
@@ -55,6 +60,24 @@ class Event(Strict):
     sample_rate: Share
     noise_multiplier: Positive
     steps: Count
+    dishonest_sites: Count | None = added(None)
+    """Under shared noise, the multiplier holds only if no more than this many other sites are dishonest."""
+    own_noise_multiplier: Positive | None = added(None)
+    """Under shared noise, that of the site's own share, which holds whatever the others do."""
+
+    def times(self, factor: float) -> "Event":
+        """With its noise multiplied."""
+        return Event(sample_rate=self.sample_rate, noise_multiplier=self.noise_multiplier * factor, steps=self.steps)
+
+    def shared(self, honest: int, dishonest: int | None) -> "Event":
+        """The same releases, where `honest` sites each add an equal share of the noise's variance."""
+        own = {"dishonest_sites": dishonest, "own_noise_multiplier": self.noise_multiplier / honest**0.5}
+        return self.model_copy(update=own) if honest > 1 else self
+
+    @property
+    def if_all_collude(self) -> "Event":
+        noise = self.own_noise_multiplier or self.noise_multiplier
+        return Event(sample_rate=self.sample_rate, noise_multiplier=noise, steps=self.steps)
 
 
 class Account(Strict):
@@ -62,7 +85,8 @@ class Account(Strict):
 
     epsilon: Epsilon
     delta: Delta
-    order: Count
+    order: Count | None
+    """Of the job's Rényi filter. None where its releases are accounted exactly."""
     sample_rate: Share
     noise_multiplier: Positive
     """As planned, before any feedback. Under PowerDP, the least that the site trusts the server to add."""
@@ -72,6 +96,9 @@ class Account(Strict):
     budget_used: NonNegative
     lifetime_share: NonNegative
     """The share of the lifetime budget that the job takes if it runs as planned."""
+    stages: dict[Stage, Event] = added({})
+    """What each stage plans, in a job that has stages."""
+    epsilon_if_all_collude: Positive | None = added(None)
 
 
 class Enrolled(Strict):
@@ -93,7 +120,7 @@ class Enrolled(Strict):
 
 
 class Trained(Strict):
-    """Comes with the site's update, unless `steps` is 0."""
+    """Comes with the site's update, unless `steps` is 0. In stages it always comes with a vector for the sum."""
 
     kind: Literal["trained"] = "trained"
     steps: int = Field(ge=0)

@@ -2,18 +2,18 @@
 
 from typing import Literal
 
-from silotune.schema.base import Strict
+from silotune.schema.base import Strict, added
 from silotune.schema.columns import Columns
 from silotune.schema.messages import Enrolled, Event
 from silotune.schema.metrics import Metric, Scores, Spread
-from silotune.schema.settings import MechanismName, PowerDP
+from silotune.schema.settings import MechanismName, PowerDP, Stage
 from silotune.schema.spec import Recipe
 
 Status = Literal["running", "completed", "interrupted", "failed"]
 
 
 class SharedRecords(Strict):
-    """Records that several simulated sites hold. Each site's budget is spent on them, so the budgets add up."""
+    """Records that several simulated sites hold. Each site's budget is spent on them."""
 
     sites: list[str]
     count: int
@@ -63,6 +63,7 @@ class StrategyState(Strict):
     retired: list[str] = []
     members: dict[str, Enrolled] = {}
     """What real sites last said of themselves, so that a run can resume while one of them is away."""
+    adapter_share: float | None = added(None)
 
 
 class Progress(Strict):
@@ -87,6 +88,15 @@ class Guarantee(Strict):
     budget_used: float | None = None
     events: list[Event] = []
     statement: str
+    dishonest_sites: int | None = added(None)
+    """Under shared noise, `epsilon` holds only if no more than this many other sites are dishonest."""
+    epsilon_if_all_collude: float | None = added(None)
+
+
+class StagePlan(Strict):
+    rounds: int
+    budget_share: float
+    """Of what the scores leave."""
 
 
 class ServerNoise(Strict):
@@ -152,6 +162,7 @@ class Summary(Strict):
     """The digest of the base model at the real sites."""
     undelivered: list[str] = []
     """Real sites that have not received the final adapter. Resuming the run sends it again."""
+    stages: dict[Stage, StagePlan] = added({})
 
 
 class SiteEvaluation(Strict):

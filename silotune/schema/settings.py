@@ -4,10 +4,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
-from silotune.schema.base import Count, Delta, Epsilon, NonNegative, Positive, Share, Strict
+from silotune.schema.base import Count, Delta, Epsilon, NonNegative, Positive, Share, Strict, added
 from silotune.schema.metrics import Metric
 
-MechanismName = Literal["dp-sgd", "powerdp", "weight-noise", "none"]
+MechanismName = Literal["dp-sgd", "shared-noise", "powerdp", "weight-noise", "none"]
+Stage = Literal["centre", "head", "adapters"]
 Strategy = Literal["domain-dp-fedavg", "fedavg", "fedpower", "ffa-lora", "fedsvd"]
 ScorePolicy = Literal["none", "noisy", "releasable"]
 Scale = Annotated[float, Field(ge=0.01, le=100)]
@@ -47,7 +48,12 @@ class PowerDP(Strict):
 
 class Privacy(Strict):
     mechanism: MechanismName = Field(
-        "dp-sgd", description="`powerdp` trusts the server; `weight-noise` has no formal guarantee; `none` no privacy."
+        "dp-sgd",
+        description="`shared-noise` trusts most other sites, and `powerdp` the server. `weight-noise` has no formal "
+        "guarantee, and `none` no privacy.",
+    )
+    dishonest_sites: Count | None = added(
+        None, "For `shared-noise`: the most other sites that may collude with the server; 1 if unset."
     )
     epsilon: Epsilon | None = Field(None, description="Budget of each site that has no `epsilon` or `domain`.")
     delta: Delta = Field(1e-5, description="The guarantee's delta.")
@@ -100,6 +106,14 @@ class Training(Strict):
     @classmethod
     def _gentler_when_full(cls, given: Any) -> Any:
         return {"learning_rate": 1e-4} | given if isinstance(given, dict) and given.get("mode") == "full" else given
+
+
+class Stages(Strict):
+    """Training in stages: each round is one noisy sum, and the server holds the optimizer."""
+
+    adapter_share: float | None = Field(
+        None, ge=0, le=0.9, description="The adapters' share of the budget; chosen from sizes and budgets if unset."
+    )
 
 
 class Defences(Strict):

@@ -1,5 +1,6 @@
 """A hospital's site.toml: where its data is, and what it permits. The defaults are the strict ones."""
 
+import math
 from pathlib import Path
 from typing import Literal, Self
 
@@ -7,7 +8,7 @@ from pydantic import Field, model_validator
 
 from silotune.io.files import full_path
 from silotune.schema.audit import Canaries
-from silotune.schema.base import Count, Delta, Epsilon, Name, Strict
+from silotune.schema.base import Count, Delta, Epsilon, Name, Strict, added
 from silotune.schema.columns import Columns
 from silotune.schema.deployment import Address
 from silotune.schema.messages import RosterKey
@@ -18,9 +19,29 @@ from silotune.schema.spec import JobSpec
 class Population(Strict):
     """The patients behind one or more data sets. All that is spent on them adds up."""
 
-    epsilon: Epsilon = Field(description="Lifetime budget, over all jobs.")
+    epsilon: Epsilon | Literal["unlimited"] = Field(
+        description="Lifetime budget, over all jobs. A simulation that sets none has `unlimited`."
+    )
     delta: Delta = Field(1e-5, description="Delta of the lifetime guarantee.")
     unit: str = Field("patient", description="What the data sets' `unit` columns identify; `row` if they have none.")
+    dishonest_sites: Count | None = added(
+        None,
+        "Lets `shared-noise` assume that no more than this many of the roster's sites are ever dishonest. The "
+        "lifetime budget then rests on that, for good. All count as dishonest if unset.",
+    )
+    epsilon_if_all_collude: Epsilon | None = added(
+        None, "With `dishonest_sites`: a second lifetime budget, which holds whatever the other sites do."
+    )
+
+    @property
+    def lifetime_epsilon(self) -> float:
+        return math.inf if self.epsilon == "unlimited" else self.epsilon
+
+    @model_validator(mode="after")
+    def _second_budget_is_larger(self) -> Self:
+        if (self.epsilon_if_all_collude or math.inf) < self.lifetime_epsilon:
+            raise ValueError("`epsilon_if_all_collude` is the weaker bound, so it cannot be below `epsilon`. Raise it.")
+        return self
 
 
 class Dataset(Columns):
@@ -38,7 +59,9 @@ class Policy(Strict):
     max_epsilon: Epsilon | None = Field(None, description="Largest budget for one job; the lifetime budget if unset.")
     max_delta: Delta = Field(1e-5, description="Largest delta for one job.")
     mechanisms: list[MechanismName] = Field(
-        ["dp-sgd"], description="`powerdp` trusts the server. `weight-noise` and `none` void the guarantee."
+        ["dp-sgd"],
+        description="`shared-noise` also needs the population's `dishonest_sites`. `powerdp` trusts the server. "
+        "`weight-noise` and `none` void the guarantee.",
     )
     evaluation: ScorePolicy = Field(
         "none",
@@ -55,7 +78,7 @@ class Policy(Strict):
     approval: Literal["manual", "automatic"] = Field(
         "manual", description="`manual`: each run of a job waits for `silotune site approve`."
     )
-    approve_up_to: Epsilon | None = Field(None, description="DP-SGD jobs with at most this epsilon need no approval.")
+    approve_up_to: Epsilon | None = Field(None, description="`dp-sgd` jobs with at most this epsilon need no approval.")
     require_secure_sum: bool = Field(False, description="Refuse jobs that show the server this site's own update.")
     min_cohort: int = Field(3, ge=2, description="Fewest sites in a secure sum, this one included.")
 

@@ -2,15 +2,16 @@
 
 import hashlib
 import json
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from silotune.errors import nearest
-from silotune.schema.base import Count, Epsilon, Name, Strict, Value
+from silotune.schema.base import Count, Epsilon, Name, Strict, Value, added
 from silotune.schema.columns import Task
 from silotune.schema.metrics import Scoring
-from silotune.schema.settings import Defences, Lora, Privacy, Server, Training
+from silotune.schema.settings import Defences, Lora, Privacy, Server, Stages, Training
+from silotune.schema.staging import BY_RULE
 
 SHORT = 24
 """Digits of a job's digest that are shown, and that name it."""
@@ -26,11 +27,12 @@ class Recipe(Strict):
     task: Task = Field("classification", description="What the model learns to do.")
     labels: list[Value] = Field([], description="The classes, in order. Public: never read from the data.")
     dataset: Name = Field("default", description="Name under which the sites hold the data.")
-    rounds: Count = Field(10, description="Rounds of training.")
+    rounds: Count = Field(10, description="Rounds of training. In stages, 41 if unset.")
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds all but the noise and sampling of private training.")
     privacy: Privacy = Privacy()
     lora: Lora = Lora()
     training: Training = Training()
+    stages: Stages | None = added(None)
     defences: Defences = Defences()
     server: Server = Server()
     evaluation: Scoring = Scoring()
@@ -44,6 +46,48 @@ class Recipe(Strict):
         share = self.training.batch_share
         by_share = round(share * size) if share else min(round(_DEFAULT_BATCH_SHARE * size), _DEFAULT_BATCH_LIMIT)
         return min(self.training.batch_size or max(1, by_share), size)
+
+    @model_serializer(mode="wrap")
+    def _leaving_rules_unset(self, handler: SerializerFunctionWrapHandler) -> Any:
+        dumped = handler(self)
+        for table, keys in BY_RULE.items() if self.stages else ():
+            for key in keys - getattr(self, table).model_fields_set:
+                dumped.get(table, {}).pop(key, None)
+        return dumped
+
+    @model_validator(mode="after")
+    def _fits_its_stages(self) -> Self:
+        privacy, server, training, defences = self.privacy, self.server, self.training, self.defences
+        if privacy.mechanism == "shared-noise":
+            if not (self.stages and server.secure_sum and privacy.dishonest_sites):
+                raise ValueError("`shared-noise` needs the secure sum, to hide each share. Remove `server.secure_sum`.")
+        elif privacy.dishonest_sites and privacy.mechanism != "none":
+            raise ValueError('`privacy.dishonest_sites` is for mechanism = "shared-noise". Set that, or remove it.')
+        if not self.stages:
+            return self
+        if privacy.mechanism not in ("dp-sgd", "shared-noise"):
+            raise ValueError(f"[stages] is for `dp-sgd` and `shared-noise`, and not `{privacy.mechanism}`. Remove it.")
+        at_the_site = {
+            "training.local_steps": training.local_steps != 1,
+            "training.proximal_mu": training.proximal_mu,
+            "defences.gradient_clip": defences.gradient_clip,
+            "defences.weight_noise": defences.weight_noise,
+            "server.wire_dtype": server.wire_dtype != "float32",
+            "server.fraction": server.fraction < 1,
+        }
+        if key := next((key for key, is_set in at_the_site.items() if is_set), None):
+            raise ValueError(
+                f"in stages, as under `shared-noise`, every site sends one noisy sum in each round, and takes no step "
+                f"of its own. Remove `{key}`."
+            )
+        share = self.stages.adapter_share
+        if share is not None and self.task == "generation":
+            raise ValueError(
+                "a generation job has no head, so all goes to the adapters. Remove `stages.adapter_share`."
+            )
+        if share and (training.mode == "head" or self.rounds < 3):
+            raise ValueError('adapters need mode = "lora" and at least 3 rounds. Remove `stages.adapter_share`.')
+        return self
 
     @model_validator(mode="after")
     def _fits_the_mode(self) -> Self:
@@ -92,6 +136,8 @@ class JobSpec(Recipe):
     """The most times that a site is asked for scores."""
     trains_a: bool = True
     """False where the sites train, and send back, only LoRA's B and the head."""
+    projects: bool = added(False)
+    """PowerDP for each unit: in the adapters' stage, a unit's gradient is projected on a basis from each side."""
 
     @property
     def digest(self) -> str:

@@ -181,7 +181,7 @@ class RunFolder:
             sites=list(setup.spec.budgets),
             simulated=bool(simulation.sites),
             data_digests=setup.digests,
-            shared_records=simulation.shared,
+            shared_records=setup.shared_records,
         )
         save_json(self.manifest, manifest)
         return manifest

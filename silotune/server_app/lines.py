@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from silotune.privacy.statement import shared_lines
+from silotune.privacy.statement import shared_lines, stages_in_words
 from silotune.progress import Watcher
 from silotune.schema.metrics import Scores
 from silotune.schema.run import Round, SiteRound, Summary
@@ -46,11 +46,13 @@ def site_state(site: SiteRound) -> str:
 def notes(summary: Summary) -> list[str]:
     """What a reader of the scores and guarantees should also know."""
     lines = [f"Stopped after round {summary.rounds}: {summary.stopped_early}."] if summary.stopped_early else []
+    if summary.stages:
+        lines.append(stages_in_words(summary.stages))
     if summary.best_round:
         lines.append(f"The adapter is from round {summary.best_round}, the best on the validation file.")
     retired = {name: site.retired_in_round for name, site in summary.sites.items() if site.retired_in_round}
     lines += [f"{name} spent its budget and retired in round {number}." for name, number in retired.items()][:_LISTED]
-    if summary.server_noise and summary.trust:
+    if summary.trust and (summary.server_noise or any(s.privacy.dishonest_sites for s in summary.sites.values())):
         lines.append(summary.trust)
     if summary.undelivered:
         lines.append(f"The adapter has not reached {', '.join(summary.undelivered)}. Resume the run to send it again.")

@@ -10,17 +10,19 @@ import safetensors.numpy
 from silotune.data.canaries import in_tokens, make_canaries
 from silotune.errors import InputError, RefusalError
 from silotune.eval.scorers import load_scorers
-from silotune.privacy.accounting import lifetime_filter
-from silotune.privacy.budget import account, propose_calibration
+from silotune.privacy.accounting import Lifetime, lifetime_filter
+from silotune.privacy.budget import account, propose_schedule
 from silotune.privacy.mechanisms import mechanism_of
 from silotune.privacy.policy import admit, score_policy
+from silotune.privacy.schedule import Schedule
 from silotune.schema.job import Job
 from silotune.schema.messages import Account
-from silotune.schema.site import Site
+from silotune.schema.run import SharedRecords
 from silotune.schema.spec import JobSpec
 from silotune.server_app.simulation import POPULATION, Simulation, is_simulated, simulate
 from silotune.server_app.tensorboard import check_tensorboard
 from silotune.server_app.validation import Validator
+from silotune.strategies.stages import choose_adapter_share
 from silotune.training.adapter import INFO, find_adapter, load_info, load_weights
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.hardware import choose_device
@@ -36,6 +38,9 @@ class Setup:
     accounts: dict[str, Account | None]
     validator: Validator | None
     weights: Weights
+    adapter_share: float | None
+    """What the server will choose for simulated sites, in a job with stages."""
+    shared_records: list[SharedRecords]
 
     @property
     def digests(self) -> dict[str, str]:
@@ -62,7 +67,11 @@ def prepare(job: Job) -> Setup:
         raise InputError("`pooled` needs every site's files in one place. Give each site its files, or remove it.")
     simulation = simulate(job)
     spec = job.spec(list(simulation.sites))
-    accounts = {name: _rehearse(spec, site) for name, site in simulation.sites.items()}
+    share, (schedules, accounts) = None, _rehearse(spec, simulation, None)
+    if spec.stages and simulation.sites:
+        sizes = {name: site.datasets[spec.dataset].size for name, site in simulation.sites.items()}
+        share = choose_adapter_share(spec, sizes, accounts)
+        schedules, accounts = _rehearse(spec, simulation, share)
     if job.validation and job.validation.file in simulation.digests:
         raise InputError(f"{job.validation.file} is both a site's file and the public validation file. Use another.")
     architecture = Architecture.of(job)
@@ -72,7 +81,8 @@ def prepare(job: Job) -> Setup:
     weights = initial_weights(architecture, job.seed)
     if job.start_from:
         weights |= _earlier_weights(job, find_adapter(Path(job.start_from)), architecture)
-    return Setup(job, spec, simulation, accounts, Validator(job, job.validation) if job.validation else None, weights)
+    validator = Validator(job, job.validation) if job.validation else None
+    return Setup(job, spec, simulation, accounts, validator, weights, share, _shared(spec, simulation, schedules))
 
 
 def _check_canaries(job: Job, simulation: Simulation, architecture: Architecture) -> None:
@@ -85,17 +95,31 @@ def _check_canaries(job: Job, simulation: Simulation, architecture: Architecture
             in_tokens(make_canaries(dataset.canaries), encoder)
 
 
-def _rehearse(spec: JobSpec, site: Site) -> Account | None:
-    """What the site will answer with a fresh ledger."""
-    try:
-        admit(spec, site)
-        if not mechanism_of(spec).accounted:
-            return None
-        population = site.populations[POPULATION]
-        lifetime = lifetime_filter(population.epsilon, population.delta)
-        return account(propose_calibration(spec, site, lifetime, []), lifetime, [])
-    except RefusalError as refusal:
-        raise InputError(f"Site '{site.name}': {refusal}") from None
+def _rehearse(
+    spec: JobSpec, simulation: Simulation, adapter_share: float | None
+) -> tuple[dict[str, Schedule], dict[str, Account | None]]:
+    """What each site will plan and answer, with a fresh ledger."""
+    schedules, accounts = {}, dict[str, Account | None].fromkeys(simulation.sites)
+    for name, site in simulation.sites.items():
+        try:
+            admit(spec, site)
+            if mechanism_of(spec).accounted:
+                population = site.populations[POPULATION]
+                lifetime = Lifetime(lifetime_filter(population.lifetime_epsilon, population.delta))
+                schedules[name] = propose_schedule(spec, site, lifetime, [], adapter_share)
+                accounts[name] = account(spec, schedules[name], lifetime, [])
+        except RefusalError as refusal:
+            raise InputError(f"Site '{name}': {refusal}") from None
+    return schedules, accounts
+
+
+def _shared(spec: JobSpec, simulation: Simulation, schedules: dict[str, Schedule]) -> list[SharedRecords]:
+    found = []
+    for names, count in simulation.shared.items():
+        bound = mechanism_of(spec).at_several_sites([schedules[n] for n in names if n in schedules], spec.noise_floor)
+        epsilon, delta = bound if bound and bound[1] < 1 else (None, None)
+        found.append(SharedRecords(sites=list(names), count=count, epsilon=epsilon, delta=delta))
+    return found
 
 
 def _earlier_weights(job: Job, folder: Path, architecture: Architecture) -> Weights:

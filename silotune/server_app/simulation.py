@@ -8,10 +8,8 @@ from silotune.data.canaries import planted_records
 from silotune.data.overlap import shared_records
 from silotune.data.record import Record
 from silotune.errors import InputError
-from silotune.privacy.mechanisms import mechanism_of
 from silotune.schema.audit import Canaries
 from silotune.schema.job import POOLED, Job
-from silotune.schema.run import SharedRecords
 from silotune.schema.site import Dataset, Policy, Population, RowSelection, Site
 from silotune.server_app.partitions import Partition, read_partitions
 
@@ -26,7 +24,8 @@ class Simulation:
     rows: dict[str, dict[str, RowSelection]] = field(default_factory=dict)
     """By site, and then by the name of the file in which the site expects them."""
     digests: dict[str, str] = field(default_factory=dict)
-    shared: list[SharedRecords] = field(default_factory=list)
+    shared: dict[tuple[str, ...], int] = field(default_factory=dict)
+    """How many training records each set of sites has in common."""
     held_out: dict[str, list[Record]] = field(default_factory=dict)
     """By the job's own sites, also where they are pooled. A run never reads these; an evaluation does."""
 
@@ -47,7 +46,10 @@ def simulate(job: Job) -> Simulation:
             )
         partitions = {job.only_site: partitions[job.only_site]}
     _check(job, partitions)
-    simulation = Simulation(digests=digests, shared=[] if job.pooled else _shared(job, partitions))
+    simulation = Simulation(digests=digests)
+    if not job.pooled:
+        derived = [name for name, part in partitions.items() if part.columns.unit_pattern]
+        simulation.shared = shared_records({name: part.train for name, part in partitions.items()}, derived)
     simulation.held_out = {name: part.test for name, part in partitions.items() if part.test}
     held = {POOLED: partitions} if job.pooled else {name: {name: part} for name, part in partitions.items()}
     for name, parts in held.items():
@@ -71,16 +73,6 @@ def _check(job: Job, partitions: dict[str, Partition]) -> None:
             )
 
 
-def _shared(job: Job, partitions: dict[str, Partition]) -> list[SharedRecords]:
-    derived = [name for name, part in partitions.items() if part.columns.unit_pattern]
-    found = []
-    for names, count in shared_records({name: part.train for name, part in partitions.items()}, derived).items():
-        bound = mechanism_of(job).at_several_sites(job.privacy, [job.budget(name) or 0.0 for name in names])
-        epsilon, delta = bound if bound and bound[1] < 1 else (None, None)
-        found.append(SharedRecords(sites=list(names), count=count, epsilon=epsilon, delta=delta))
-    return found
-
-
 def _suffix(part: int) -> str:
     return f"-{part + 1}" if part else ""
 
@@ -99,14 +91,18 @@ def _site(job: Job, name: str, parts: dict[str, Partition]) -> Site:
     Only a pooled site has several parts.
     """
     given = job.site(name)
-    lifetime = given.lifetime_epsilon or job.budget(name) or 1.0
     planted = len(planted_records(job.canaries)) if job.canaries else 0
     size = given.size or sum(len({record.unit for record in part.train}) + planted for part in parts.values())
     names = [job.dataset, *(f"pooled-part{_suffix(at)}" for at in range(1, len(parts)))]
     datasets, populations = {}, {}
     for at, (origin, part) in enumerate(parts.items()):
         population, unit = POPULATION + _suffix(at), "patient" if part.columns.unit else "row"
-        populations[population] = Population(epsilon=lifetime, delta=job.privacy.delta, unit=unit)
+        populations[population] = Population(
+            epsilon=given.lifetime_epsilon or "unlimited",
+            delta=job.privacy.delta,
+            unit=unit,
+            dishonest_sites=job.privacy.dishonest_sites,
+        )
         datasets[names[at]] = Dataset(
             **part.columns.model_dump(exclude_unset=True),
             train=part.train_file,

@@ -55,6 +55,7 @@ def summarise(
         caveats=caveats(job, manifest, sites, batched) + exposed(strategy.spec, strategy.members),
         backbone=backbone_of(strategy.members),
         versions=versions(),
+        stages=strategy.stages.plans if strategy.stages and sites else {},
     )
 
 

@@ -49,6 +49,9 @@ class DomainDPFedAvg(SiteFedAvg):
             self._react(self.feedback, scores)
 
     def _react(self, feedback: Feedback, scores: Mapping[str, Scores]) -> None:
+        if self.stages and self._round and self.stages.stage(self._round) == "centre":
+            # Nothing has been trained yet.
+            return
         found = spreads(by_group(scores) if feedback.over == "groups" else scores).get(feedback.metric)
         if found is None:
             log.warning("Feedback has no %s over %s, so the noise stays as it is.", feedback.metric, feedback.over)

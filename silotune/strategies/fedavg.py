@@ -19,10 +19,12 @@ from silotune.protocol import enrolment, masked, wire
 from silotune.protocol.cohorts import Cohorts, willing
 from silotune.protocol.exchange import Outcome, RepeatingGrid, reasons, send
 from silotune.protocol.roster import Roster, scheduled
+from silotune.protocol.tensors import what_to_send
 from silotune.protocol.update import Update, implausible
 from silotune.schema import settings
 from silotune.schema.combinations import conflict
 from silotune.schema.messages import (
+    LABEL_USED,
     ONE_ATTEMPT,
     Account,
     Attempt,
@@ -37,10 +39,14 @@ from silotune.schema.metrics import Scores
 from silotune.schema.run import ServerNoise, SiteRound, StrategyState
 from silotune.schema.spec import JobSpec
 from silotune.strategies.averaging import ServerOptimizer, mean_update
+from silotune.strategies.releases import change_from_releases, fault_in_release
+from silotune.strategies.stages import StagedTraining, choose_adapter_share
 from silotune.training.architecture import Architecture, Weights
-from silotune.training.weights import a_matrices, digest_of, initial_weights, mismatch, shapes_of
+from silotune.training.weights import initial_weights, mismatch, shapes_of
 
 log = logging.getLogger(__name__)
+
+_STAGES = "stages/"
 
 
 @dataclass(frozen=True)
@@ -63,7 +69,8 @@ class SiteFedAvg(Strategy):
 
     def __init__(self, spec: JobSpec, *, run: str | None = None, simulated: Mapping[str, str] | None = None) -> None:
         self._check(spec)
-        self.spec = spec.model_copy(update={"trains_a": self.name not in settings.FROZEN_A})
+        projects = spec.stages is not None and self.name == "fedpower"
+        self.spec = spec.model_copy(update={"trains_a": self.name not in settings.FROZEN_A, "projects": projects})
         self.run = run or uuid.uuid4().hex
         self.architecture = Architecture.of(spec)
         self.roster = Roster(self.spec, simulated or {})
@@ -75,6 +82,8 @@ class SiteFedAvg(Strategy):
         """What each site did in the latest `aggregate_train`, whose result has no place for that."""
         self.scores: dict[str, Scores] = {}
         """What each site released in the latest `aggregate_evaluate`."""
+        self.stages = StagedTraining(self.spec, self.architecture) if spec.stages else None
+        """Where the job has stages, it turns the sites' sums into the one update that `combine` gets."""
         self._simulated = bool(simulated)
         self._known: Mapping[str, Enrolled] = {}
         self._round = 0
@@ -93,6 +102,9 @@ class SiteFedAvg(Strategy):
         if not self.members:
             self.members = enrolment.enrol(grid, self.roster, self._request(), self._known, waiting)
             self.accounts = {name: member.account for name, member in self.members.items()}
+        if self.stages and self.stages.adapter_share is None:
+            sizes = {name: member.size for name, member in self.members.items()}
+            self.stages.adapter_share = choose_adapter_share(self.spec, sizes, self.accounts)
 
     def train_round(self, grid: Grid, server_round: int, weights: Weights) -> RoundResult:
         """Ask the sites to train, repeat a secure sum that a dropout has spoilt, and combine the replies."""
@@ -115,14 +127,14 @@ class SiteFedAvg(Strategy):
     ) -> list[Message]:
         self.enrol(grid)
         self._round, self._weights, self._abandoned = server_round, wire.to_weights(arrays), {}
-        names = [name for name in scheduled(self.spec, list(self.members), server_round) if name not in self.retired]
+        names = [name for name in scheduled(self.spec, list(self.members), server_round) if self._takes_part(name)]
         least = max([self._quorum(len(names)), *(self.members[name].min_cohort or 0 for name in names)])
         self.roster.wait_for(grid, names, min(least, len(names)), self.spec.server.timeout)
         if not self.spec.server.secure_sum:
-            return self._ask(grid, MessageType.TRAIN, names, arrays, round=server_round)
+            return self._ask_to_train(grid, names)
         attempt = self._cohorts.first(grid, self._request(), names, self.members)
         self._abandoned = {name: SiteRound(dropped=fault) for name, fault in self._cohorts.left_out.items()}
-        return self._ask_to_mask(grid, attempt)
+        return self._ask_to_train(grid, list(attempt.cohort), attempt)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -143,7 +155,15 @@ class SiteFedAvg(Strategy):
         final = bool(config.get("final")) or server_round == self.spec.rounds
         due = final or (every and server_round % every == 0)
         names = [name for name, member in self.members.items() if due and member.evaluates]
-        return self._ask(grid, MessageType.EVALUATE, names, arrays, round=server_round, final=final)
+        return self._ask(
+            grid,
+            MessageType.EVALUATE,
+            names,
+            wire.to_weights(arrays),
+            whole=not self.stages,
+            round=server_round,
+            final=final,
+        )
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         self.scores = self._read_scores(server_round, replies)
@@ -153,7 +173,9 @@ class SiteFedAvg(Strategy):
         """Send the final weights to these sites, or to all. Returns those that did not take them."""
         self.enrol(grid)
         kind, missed = f"{MessageType.QUERY}.{wire.DELIVER}", []
-        messages = self._ask(grid, kind, list(self.members) if names is None else names, arrays)
+        messages = self._ask(
+            grid, kind, list(self.members) if names is None else names, wire.to_weights(arrays), whole=True
+        )
         for name, outcome in self.roster.read(send(grid, messages, self.spec.server.timeout)).items():
             if not isinstance(outcome.answer, Received):
                 log.warning("Site '%s' has not got the adapter: %s.", name, outcome.fault)
@@ -162,10 +184,9 @@ class SiteFedAvg(Strategy):
 
     def is_over(self) -> str | None:
         """Why no further round can be trained, if none can."""
-        able = {name: member for name, member in self.members.items() if name not in self.retired}
-        if not able:
+        if self.retired >= self.members.keys():
             return "every site has spent its budget"
-        if self.spec.server.secure_sum and not willing(able, list(able)):
+        if self.spec.server.secure_sum and not willing(self.members, [*filter(self._takes_part, self.members)]):
             return "too few sites have budget left for a secure sum"
         return None
 
@@ -192,13 +213,19 @@ class SiteFedAvg(Strategy):
             server_steps=optimizer.steps,
             retired=sorted(self.retired),
             members={} if self._simulated else members,
+            adapter_share=self.stages.adapter_share if self.stages else None,
         )
-        return state, optimizer.moments
+        staged = self.stages.state if self.stages else {}
+        return state, optimizer.moments | {_STAGES + key: value for key, value in staged.items()}
 
     def restore(self, state: StrategyState, tensors: Weights) -> None:
         self.noise_factor, self.retired = state.noise_factor, set(state.retired)
         self._known = state.members
-        self._optimizer = ServerOptimizer(self.spec.server, state.server_steps, tensors)
+        moments = {key: value for key, value in tensors.items() if not key.startswith(_STAGES)}
+        self._optimizer = ServerOptimizer(self.spec.server, state.server_steps, moments)
+        if self.stages:
+            self.stages.adapter_share = state.adapter_share
+            self.stages.state = {key.removeprefix(_STAGES): tensors[key] for key in tensors.keys() - moments.keys()}
 
     def _check(self, spec: JobSpec) -> None:
         own = type(self).__name__
@@ -213,23 +240,16 @@ class SiteFedAvg(Strategy):
     def _averaged(self, weights: Weights, updates: Sequence[Update]) -> Weights:
         return self._optimizer.apply(weights, mean_update(updates, self.architecture.head_tensors))
 
-    def _without_seeded_a(self, arrays: ArrayRecord) -> tuple[ArrayRecord, str | None]:
-        """An A that is still as the seed drew it need not be sent."""
-        if self.spec.trains_a:
-            return arrays, None
-        architecture = self.architecture
-        seeded = a_matrices(architecture, initial_weights(architecture, self.spec.seed))
-        if digest_of(seeded) != digest_of(a_matrices(architecture, wire.to_weights(arrays))):
-            return arrays, None
-        return ArrayRecord({name: array for name, array in arrays.items() if name not in seeded}), digest_of(seeded)
-
     def _request(self, **fields: Any) -> Request:
-        return Request(run=self.run, spec=self.spec, backbone=enrolment.backbone_of(self.members), **fields)
+        backbone, share = enrolment.backbone_of(self.members), self.stages.adapter_share if self.stages else None
+        return Request(run=self.run, spec=self.spec, backbone=backbone, adapter_share=share, **fields)
 
-    def _ask(self, grid: Grid, kind: str, names: Sequence[str], arrays: ArrayRecord, **fields: Any) -> list[Message]:
-        arrays, seeded_a = self._without_seeded_a(arrays)
+    def _ask(
+        self, grid: Grid, kind: str, names: Sequence[str], weights: Weights, *, whole: bool, **fields: Any
+    ) -> list[Message]:
+        weights, seeded_a = what_to_send(self.spec, self.architecture, weights, whole=whole)
         request = self._request(noise_factor=self.noise_factor, seeded_a=seeded_a, **fields)
-        return self.roster.messages(grid, kind, request, names, arrays)
+        return self.roster.messages(grid, kind, request, names, weights)
 
     def _exchange(self, grid: Grid, messages: Sequence[Message], timeout: float) -> list[Message]:
         """The replies to these messages, or under a secure sum those to its last attempt."""
@@ -239,7 +259,7 @@ class SiteFedAvg(Strategy):
             if not again:
                 break
             self._abandoned = sites | _lost(sites, updates.keys() - again)
-            messages = self._ask_to_mask(grid, self._cohorts.again(again))
+            messages = self._ask_to_train(grid, again, self._cohorts.again(again))
             replies = send(grid, messages, timeout)
         return replies
 
@@ -248,6 +268,12 @@ class SiteFedAvg(Strategy):
         usable = list(updates.values())
         if again is not None:
             sites, usable = sites | _lost(sites, updates), []
+        elif self.stages and usable:
+            sums = {name: update.change for name, update in updates.items()}
+            known = (sites, self.members, self.accounts, self.noise_factor)
+            change = change_from_releases(self.stages, round_, self._weights, sums, *known)
+            size, supervised = sum(update.size for update in usable), [True] * len(self.spec.labels)
+            usable = [Update(change, size, supervised)] if change else []
         elif self.spec.server.secure_sum:
             usable = [masked.unmask(usable, self._update_shapes, self.architecture.head_tensors)]
         for name, result in sites.items():
@@ -265,11 +291,14 @@ class SiteFedAvg(Strategy):
         updates = {
             name: Update(outcome.tensors, member.size, [label in member.labels for label in self.spec.labels])
             for name, outcome in outcomes.items()
-            if sites[name].steps and not sites[name].dropped and (member := self.members[name])
+            if (sites[name].steps or self.stages) and not sites[name].dropped and (member := self.members[name])
         }
-        if any(isinstance(each.answer, Refused) and each.answer.rule == ONE_ATTEMPT for each in outcomes.values()):
-            # The round was masked for another cohort before the run was resumed.
+        rules = {name: each.answer.rule for name, each in outcomes.items() if isinstance(each.answer, Refused)}
+        # Both of these follow when the round was masked before the run was resumed.
+        if ONE_ATTEMPT in rules.values():
             return sites, updates, []
+        if (used := [name for name, rule in rules.items() if rule == LABEL_USED]) and self._cohorts.may_repeat():
+            return sites, updates, willing(self.members, [*updates, *used])
         # A site whose budget is spent has left in good order, and no longer counts.
         quorum = self._quorum(len(updates) + sum(bool(site.dropped) for site in sites.values()))
         if len(updates) < quorum:
@@ -300,7 +329,7 @@ class SiteFedAvg(Strategy):
             self.retired.add(name)
         return SiteRound(
             steps=answer.steps,
-            dropped=self._fault_in(outcome.tensors) if answer.steps or not answer.retired else None,
+            dropped=self._fault_in(outcome.tensors) if answer.steps or self.stages or not answer.retired else None,
             retired=answer.retired,
             budget_used=answer.account.budget_used if answer.account else None,
             bytes_down=down,
@@ -308,13 +337,20 @@ class SiteFedAvg(Strategy):
         )
 
     def _fault_in(self, change: Weights) -> str | None:
+        if self.stages:
+            return fault_in_release(self.stages, self._round, change)
         if self.spec.server.secure_sum:
             return masked.misshapen(change, self._update_shapes, len(self.spec.labels))
         return mismatch(change, self._update_shapes) or implausible(change)
 
-    def _ask_to_mask(self, grid: Grid, attempt: Attempt) -> list[Message]:
-        arrays = wire.to_record(self._weights)
-        return self._ask(grid, MessageType.TRAIN, list(attempt.cohort), arrays, round=self._round, attempt=attempt)
+    def _ask_to_train(self, grid: Grid, names: Sequence[str], attempt: Attempt | None = None) -> list[Message]:
+        weights = self.stages.to_train(self._round, self._weights) if self.stages else self._weights
+        whole = not self.stages or self.stages.stage(self._round) == "adapters"
+        return self._ask(grid, MessageType.TRAIN, names, weights, whole=whole, round=self._round, attempt=attempt)
+
+    def _takes_part(self, name: str) -> bool:
+        """Under shared noise, a site whose budget is spent still adds its share."""
+        return name not in self.retired or mechanism_of(self.spec).shares_noise
 
     def _quorum(self, able: int) -> int:
         return min(self.spec.server.quorum or able // 2 + 1, able)

@@ -19,7 +19,7 @@ from silotune.schema.spec import JobSpec
 from silotune.strategies.fedavg import RoundResult, SiteFedAvg
 from silotune.strategies.private_mean import clipped_mean, private_step
 from silotune.training.architecture import Weights
-from silotune.training.weights import digest_of, mismatch
+from silotune.training.weights import digest_of_bytes, mismatch
 
 _REPORT = "report"
 _Report = TypeAdapter(dict[str, SiteRound])
@@ -79,11 +79,11 @@ class PowerDP(SiteFedAvg):
             content = safetensors.numpy.save(
                 result.weights | {_REPORT: np.frombuffer(_Report.dump_json(result.sites), np.uint8)}
             )
-            self._ledger.store_reply(self.run, f"round {round_}", digest_of(self._weights), content)
+            self._ledger.store_reply(self.run, f"round {round_}", digest_of_bytes(self._weights), content)
         return result
 
     def _released(self, round_: int) -> bytes | None:
-        return self._ledger.stored_reply(self.run, f"round {round_}", digest_of(self._weights))
+        return self._ledger.stored_reply(self.run, f"round {round_}", digest_of_bytes(self._weights))
 
     def _factors(self) -> dict[str, float]:
         """The clipping norm is of the change in the model's own weights, each over its noise scale."""

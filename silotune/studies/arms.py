@@ -11,6 +11,7 @@ from silotune.errors import InputError, nearest
 from silotune.io.files import apply_overrides, describe
 from silotune.schema.job import Job
 from silotune.schema.settings import FROZEN_A, Scales
+from silotune.schema.staging import without_stages
 from silotune.server_app.jobs import as_document
 from silotune.server_app.setup import Setup
 
@@ -129,6 +130,8 @@ def _built_in(setup: Setup) -> dict[str, _Change]:
             "Federated, with noise on the trained weights.", [partial(_unaccounted, "weight-noise")], tuned_like=plain
         ),
         "job": _Change("The job as it is."),
+        "own-noise": _Change("The job, with each site adding all the noise that it needs.", [_own_noise]),
+        "head-only": _Change("The job with no adapters.", [_head_only]),
         "uniform-budget": _Change("Every site at the smallest of the budgets.", [partial(_budget, strictest)]),
         "static-noise": _Change("The job without utility feedback.", [_static]),
         "uniform-scales": _Change("The job with one noise scale for all adapters.", [_uniform_scales]),
@@ -148,6 +151,7 @@ def _unaccounted(mechanism: str, document: Document) -> None:
     """With no budget to charge them to, noisy scores would not be released at all."""
     document["privacy"]["mechanism"] = mechanism
     document["privacy"].pop("powerdp", None)
+    without_stages(document)
     for site in document.get("sites", {}).values():
         if site.get("release") == "noisy":
             site["release"] = "releasable"
@@ -155,6 +159,18 @@ def _unaccounted(mechanism: str, document: Document) -> None:
 
 def _alone(document: Document) -> None:
     document["server"].pop("quorum", None)
+    _own_noise(document)
+    document["server"]["secure_sum"] = False
+
+
+def _own_noise(document: Document) -> None:
+    if document["privacy"].pop("dishonest_sites", None):
+        document["privacy"]["mechanism"], document["server"]["secure_sum"] = "dp-sgd", False
+
+
+def _head_only(document: Document) -> None:
+    document["training"]["mode"], document["strategy"] = "head", "domain-dp-fedavg"
+    document.get("stages", {}).pop("adapter_share", None)
 
 
 def _pooled(batch: int, document: Document) -> None:

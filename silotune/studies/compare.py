@@ -6,11 +6,13 @@ from typing import Any
 
 from silotune.errors import InputError
 from silotune.io.atomic import write_atomically
-from silotune.io.files import csv_text, save_json
+from silotune.io.files import csv_text, load_toml, save_json
+from silotune.privacy.mechanisms import mechanism_of
 from silotune.privacy.statement import shared_lines
 from silotune.report import comparison_report
 from silotune.schema.job import Job
 from silotune.schema.metrics import main_metric
+from silotune.schema.spec import Recipe
 from silotune.schema.study import MEAN, Comparison, Estimate
 from silotune.server_app.folder import LOCK, held
 from silotune.server_app.setup import prepare
@@ -27,6 +29,7 @@ _MARK = ".comparison"
 
 def run_comparison(load: Callable[[Sequence[str]], Job], folder: Path) -> Comparison:
     """`load` reads the job file with further overrides. Every arm is checked before the first is trained."""
+    load = _as_it_began(load, folder)
     job = load(())
     if not is_simulated(job):
         raise InputError("A comparison needs every site's files on this machine. Give each site a `train` file.")
@@ -64,7 +67,7 @@ def run_comparison(load: Callable[[Sequence[str]], Job], folder: Path) -> Compar
             arms=tabulate(plans, outcomes, metric, asked.target),
             scorers={key: model for trials in arms for key, model in trials.scorers.items()},
             audits=audits,
-            notes=notes + shared_lines(setup.simulation.shared),
+            notes=notes + shared_lines(setup.shared_records),
             versions=versions(),
         )
         summary, history = outcomes["job"][0].runs[0] if "job" in outcomes else (None, [])
@@ -73,6 +76,20 @@ def run_comparison(load: Callable[[Sequence[str]], Job], folder: Path) -> Compar
         write_atomically(folder / CSV, csv_text(_rows(comparison)).encode("utf-8-sig"))
         write_atomically(folder / REPORT, comparison_report(comparison, summary, history).encode())
     return comparison
+
+
+def _as_it_began(load: Callable[[Sequence[str]], Job], folder: Path) -> Callable[[Sequence[str]], Job]:
+    """A comparison that began with local steps goes on with them, though its job would now default to stages."""
+    begun = [load_toml(file, Job) for file in folder.glob("arms/*/seed-1/*/job.toml")]
+    private = [job for job in begun if mechanism_of(job).clips_units]
+    if not private or any(job.stages for job in private):
+        return load
+
+    def with_local_steps(overrides: Sequence[str]) -> Job:
+        job = load(overrides)
+        return load([f"rounds={Recipe.model_fields['rounds'].default}", *overrides]) if job.stages else job
+
+    return with_local_steps
 
 
 def _rows(comparison: Comparison) -> Iterator[list[Any]]:

@@ -18,6 +18,7 @@ from silotune.schema.metrics import main_metric
 from silotune.schema.run import AdapterInfo
 from silotune.schema.settings import Privacy
 from silotune.schema.spec import Recipe
+from silotune.schema.staging import without_stages
 from silotune.schema.study import OwnArm, OwnComparison
 from silotune.studies.audits.subject import Subject
 from silotune.studies.statistics import estimate, verdict
@@ -42,8 +43,12 @@ _CARD = (
 def own_recipe(recipe: Recipe, overrides: Sequence[str]) -> Recipe:
     """The job's settings for training here. None may change the adapter's shape."""
     recipe = recipe.recipe()
+    document = recipe.model_dump(exclude_none=True)
+    if recipe.stages:
+        without_stages(document)
+        document["privacy"]["mechanism"] = "none"
     try:
-        changed = Recipe.model_validate(apply_overrides(recipe.model_dump(exclude_none=True), overrides))
+        changed = Recipe.model_validate(apply_overrides(document, overrides))
     except ValidationError as error:
         raise InputError(describe(error)) from None
     if Architecture.of(changed) != Architecture.of(recipe) or changed.labels != recipe.labels:

@@ -102,6 +102,10 @@ class Architecture:
     def head_tensors(self) -> frozenset[str]:
         return frozenset(slot.name for slot in self.slots if slot.kind == "head")
 
+    @property
+    def head_inputs(self) -> int:
+        return next(slot.shape[1] for slot in self.slots if slot.kind == "head")
+
     @cached_property
     def fixed_modules(self) -> dict[str, float]:
         return fixed_modules(self.skeleton, self.head, self.mean_pooling) if self.head else {}

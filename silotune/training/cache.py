@@ -18,8 +18,16 @@ class FrozenCache:
     """
 
     def __init__(self, megabytes: int) -> None:
-        self._room = megabytes * 2**20
+        self._megabytes, self._room = megabytes, megabytes * 2**20
+        self._features: dict[str, FrozenCache] = {}
         self._values: dict[tuple[tuple[int, ...], ...], torch.Tensor] = {}
+
+    def features(self, adapters: str) -> "FrozenCache":
+        """For the head's inputs under the adapters with this digest. Those under none, and the latest, are kept."""
+        if adapters not in self._features:
+            kept = {key: cache for key, cache in self._features.items() if not (key and adapters)}
+            self._features = kept | {adapters: FrozenCache(self._megabytes)}
+        return self._features[adapters]
 
     def get(self, example: Example) -> torch.Tensor | None:
         return self._values.get((example.ids, example.type_ids))

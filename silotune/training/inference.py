@@ -12,6 +12,7 @@ from silotune.data.record import Example, Record
 from silotune.data.tokens import Encoder
 from silotune.training.architecture import Weights
 from silotune.training.classifier import Classifier
+from silotune.training.features import Features
 from silotune.training.language import LanguageModel
 from silotune.training.learner import Learner
 from silotune.training.packing import MicroBatch, spans
@@ -23,8 +24,10 @@ _GENERATED_ROWS, _STRIDE = 256, 8
 def class_logits(learner: Learner, weights: Weights, examples: Sequence[Example]) -> np.ndarray:
     objective = learner.objective
     assert isinstance(objective, Classifier)
-    rows = _by_row(learner, weights, examples, lambda flat, batch: objective.logits(flat, batch, learner.cache).cpu())
-    return torch.stack(rows).numpy() if rows else np.zeros((0, len(learner.recipe.labels)), np.float32)
+    if not examples:
+        return np.zeros((0, len(learner.recipe.labels)), np.float32)
+    flat = objective.enter(flatten(learner.architecture, weights))
+    return objective.logits(flat, torch.cat(Features(learner, weights).of(examples))).numpy()
 
 
 def token_losses(learner: Learner, weights: Weights, examples: Sequence[Example]) -> list[np.ndarray]:

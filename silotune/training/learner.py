@@ -13,6 +13,7 @@ from silotune.training.backbone import Backbone
 from silotune.training.cache import FrozenCache
 from silotune.training.classifier import Classifier
 from silotune.training.hardware import to_device
+from silotune.training.head_basis import Centre
 from silotune.training.language import LanguageModel
 from silotune.training.lora import RowGradients
 from silotune.training.neftune import noisy_embeddings
@@ -37,10 +38,13 @@ class Learner:
         cache: FrozenCache | None = None,
         isolated: bool = False,
         trains_a: bool = True,
+        centre: Centre | None = None,
     ) -> None:
         self.backbone, self.recipe, self.cache, self.isolated = backbone, recipe, cache, isolated
         self.architecture = backbone.architecture
-        self.objective = LanguageModel(backbone) if recipe.task == "generation" else Classifier(backbone, recipe)
+        self.objective = (
+            LanguageModel(backbone) if recipe.task == "generation" else Classifier(backbone, recipe, centre)
+        )
         self.scales = {
             slot.name: self.architecture.scale(slot, recipe.privacy.scales) if trains_a or slot.kind != "a" else 0.0
             for slot in self.architecture.slots
@@ -61,9 +65,7 @@ class Learner:
         rows = [example for unit in units for example in unit]
         owners = [index for index, unit in enumerate(units) for _ in unit]
         ends = list(accumulate(len(unit) for unit in units))
-        totals = [sum(map(self.objective.weight, unit)) for unit in units]
-        shares = [self.objective.weight(example) / totals[owner] for example, owner in zip(rows, owners, strict=True)]
-        class_weights = [total / len(unit) for total, unit in zip(totals, units, strict=True)]
+        shares, class_weights = self.shares(units)
         factors = {name: 1 / scale if scale else 0.0 for name, scale in self.scales.items()}
         if backbone.own:
             weighted = [share * class_weights[owner] for share, owner in zip(shares, owners, strict=True)]
@@ -91,6 +93,11 @@ class Learner:
                 unfinished = gradients[-1].clone() if ends[last] > span.stop else None
                 if done := len(gradients) - (unfinished is not None):
                     yield gradients[:done], means[first : first + done]
+
+    def shares(self, units: Sequence[Unit]) -> tuple[list[float], list[float]]:
+        """Each row's share of its unit's loss, and each unit's class weight."""
+        weights = [[self.objective.weight(example) for example in unit] for unit in units]
+        return [each / sum(unit) for unit in weights for each in unit], [sum(unit) / len(unit) for unit in weights]
 
     def use_less_memory(self) -> bool:
         """False if there is no less to use."""

@@ -5,6 +5,7 @@ import math
 import torch
 
 from silotune.schema.settings import Training
+from silotune.training.architecture import Weights
 
 _SECOND_BETA = 0.99
 _STEPS_OF_KNOWN_NOISE = 16
@@ -24,6 +25,16 @@ class Optimizer:
         known = bool(noise_deviations.any())
         self._second_weight = 1 - _SECOND_BETA**_STEPS_OF_KNOWN_NOISE if known else 0.0
         self._second = noise_deviations.square() * self._second_weight
+
+    def state(self) -> Weights:
+        state = {"second": self._second, "weights": torch.tensor([self._first_weight, self._second_weight])}
+        return {key: value.numpy() for key, value in (state | {"first": self._first}).items() if value is not None}
+
+    def restore(self, state: Weights) -> None:
+        if state:
+            self._first = torch.tensor(state["first"]) if "first" in state else None
+            self._second = torch.tensor(state["second"])
+            self._first_weight, self._second_weight = state["weights"].tolist()
 
     def step(self, weights: torch.Tensor, gradient: torch.Tensor, rate_factor: float) -> None:
         training, direction = self._training, gradient

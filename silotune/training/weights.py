@@ -24,7 +24,19 @@ def a_matrices(architecture: Architecture, weights: Weights) -> Weights:
     return {slot.name: weights[slot.name] for slot in architecture.slots if slot.kind == "a"}
 
 
+def has_adapters(architecture: Architecture, weights: Weights) -> bool:
+    """Whether anything below the head differs from the base model."""
+    return any(weights[slot.name].any() for slot in architecture.slots if slot.kind in ("b", "change"))
+
+
 def digest_of(weights: Weights) -> str:
+    """Of the names, types and shapes too, since the same bytes can be two different models."""
+    layout = [(name, value.dtype.str, value.shape) for name, value in sorted(weights.items())]
+    return hashlib.sha256(f"{layout}{digest_of_bytes(weights)}".encode()).hexdigest()
+
+
+def digest_of_bytes(weights: Weights) -> str:
+    """As logs and ledgers store it, for tensors whose layout is fixed by something else."""
     digest = hashlib.sha256()
     for name in sorted(weights):
         digest.update(weights[name].tobytes())

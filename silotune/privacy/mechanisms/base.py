@@ -5,14 +5,19 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
+import torch
 
 from silotune.privacy.plan import Plan, StepPlan
+from silotune.privacy.schedule import Schedule
 from silotune.schema.messages import Account
 from silotune.schema.run import Guarantee
 from silotune.schema.settings import MechanismName, Privacy
 from silotune.schema.spec import JobSpec
 
 Tensors = dict[str, np.ndarray]
+
+RELEASE = "release"
+"""The one tensor of a round in stages: the noisy sum, in points of the grid."""
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,12 @@ class SiteRound(Protocol):
     def charge(self) -> Plan | None:
         """Pay for the round, or for as much of it as is left. None if nothing is left."""
 
+    def clipped_total(self, plan: Plan) -> torch.Tensor:
+        """In stages: the sum of the units' clipped vectors, over a fresh sample."""
+
+    def trained_here(self) -> torch.Tensor:
+        """In stages: true at each coordinate of that sum but those of labels that the site does not supervise."""
+
     def record_unbounded(self) -> None:
         """Note in the ledger that the round has no guarantee."""
 
@@ -75,6 +86,8 @@ class Mechanism:
     """It has a proved bound, and so charges a budget."""
     trusts_server: bool
     """The site sends its update without noise, and the server adds it."""
+    shares_noise: bool
+    """The site adds only a share of the noise, so its vector may exist only under the masks of one secure sum."""
     clips_units: bool
     """The site clips each unit's gradient."""
     isolates_rows: bool
@@ -89,10 +102,12 @@ class Mechanism:
     """A policy's `approve_up_to` applies to it."""
     releases: Callable[[JobSpec, int], Releases | None]
     """For a site of this declared size. None where nothing is accounted."""
+    honest_sites: Callable[[Privacy, int], int]
+    """How many sites of a cohort of this size are counted on for the noise."""
     site_round: Callable[[SiteRound], tuple[int, Tensors] | None]
     """The steps taken and the tensors to send, or None if the budget is spent."""
     guarantee: Callable[[Privacy, str, float | None, Account | None], Guarantee]
     """Given the unit, the site's epsilon in the job, and its account."""
     explain: Callable[[Guarantee], Explanation]
-    at_several_sites: Callable[[Privacy, Sequence[float]], tuple[float, float] | None]
-    """The epsilon and delta of someone who is one unit at each of the sites that have these budgets."""
+    at_several_sites: Callable[[Sequence[Schedule], float], tuple[float, float] | None]
+    """The epsilon and delta of someone who is one unit at each of the sites with these schedules, at a noise floor."""

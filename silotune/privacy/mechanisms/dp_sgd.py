@@ -2,15 +2,15 @@
 
 import math
 
-from silotune.privacy.mechanisms.base import Explanation, Mechanism, Releases, SiteRound, Tensors
-from silotune.privacy.mechanisms.wording import BOUND, EACH_UNIT, proved
+import torch
+
+from silotune.privacy.mechanisms.base import RELEASE, Explanation, Mechanism, Releases, SiteRound, Tensors
+from silotune.privacy.mechanisms.wording import BOUND, EACH_UNIT, EVERYONE, proved
 
 _EXPLANATION = Explanation(
     protected=EACH_UNIT,
-    from_whom=(
-        "The server and whoever runs it, the other sites, and anyone who gets the adapter, whatever else they know."
-    ),
-    method=f"Each site added noise to its own training (DP-SGD). With or without any one unit, {BOUND}",
+    from_whom=EVERYONE,
+    method=f"Each site added noise to all that it sent (DP-SGD). With or without any one unit, {BOUND}",
     trust="Each site added its own noise, so the server need not be trusted with it. The caveats say what remains.",
     trusted_at_site="Nobody: the noise is added here.",
     warning="",
@@ -20,7 +20,11 @@ _EXPLANATION = Explanation(
 
 def _site_round(site: SiteRound) -> tuple[int, Tensors] | None:
     plan = site.charge()
-    return (plan.steps, site.on_wire(site.train(plan))) if plan else None
+    if not site.spec.stages:
+        return (plan.steps, site.on_wire(site.train(plan))) if plan else None
+    own = site.trained_here()
+    release = plan.on_grid(site.clipped_total(plan)) * own if plan else torch.zeros(len(own))
+    return int(plan is not None), {RELEASE: release.float().numpy()}
 
 
 MECHANISM = Mechanism(
@@ -28,6 +32,7 @@ MECHANISM = Mechanism(
     needs_epsilon=True,
     accounted=True,
     trusts_server=False,
+    shares_noise=False,
     clips_units=True,
     isolates_rows=True,
     resends_replies=True,
@@ -36,8 +41,12 @@ MECHANISM = Mechanism(
     noisy_scores=True,
     approves_automatically=True,
     releases=lambda spec, size: Releases(spec.batch_size(size) / size, spec.training.local_steps),
+    honest_sites=lambda privacy, cohort: 1,
     site_round=_site_round,
     guarantee=lambda privacy, unit, epsilon, account: proved(privacy, unit, account, f"for each {unit}"),
     explain=lambda guarantee: _EXPLANATION,
-    at_several_sites=lambda privacy, epsilons: (math.fsum(epsilons), len(epsilons) * privacy.delta),
+    at_several_sites=lambda schedules, floor: (
+        math.fsum(s.epsilon for s in schedules),
+        len(schedules) * schedules[0].delta,
+    ),
 )

@@ -18,6 +18,7 @@ MECHANISM = Mechanism(
     needs_epsilon=False,
     accounted=False,
     trusts_server=False,
+    shares_noise=False,
     clips_units=False,
     isolates_rows=False,
     resends_replies=True,
@@ -25,8 +26,9 @@ MECHANISM = Mechanism(
     noisy_scores=False,
     approves_automatically=False,
     releases=lambda spec, size: None,
+    honest_sites=lambda privacy, cohort: 1,
     site_round=_site_round,
     guarantee=lambda privacy, unit, epsilon, account: Guarantee(mechanism="none", unit=unit, statement="no privacy"),
     explain=lambda guarantee: unprotected("This run was trained without privacy."),
-    at_several_sites=lambda privacy, epsilons: None,
+    at_several_sites=lambda schedules, floor: None,
 )

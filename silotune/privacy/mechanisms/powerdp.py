@@ -9,6 +9,7 @@ import numpy as np
 from silotune.io.logs import trace
 from silotune.privacy.mechanisms.base import Explanation, Mechanism, Releases, SiteRound, Tensors
 from silotune.privacy.mechanisms.wording import BOUND, EACH_UNIT, proved
+from silotune.privacy.schedule import Schedule
 from silotune.schema.messages import Account
 from silotune.schema.run import Guarantee
 from silotune.schema.settings import Privacy
@@ -64,9 +65,10 @@ def _explain(guarantee: Guarantee) -> Explanation:
     )
 
 
-def _as_a_group(privacy: Privacy, epsilons: Sequence[float]) -> tuple[float, float]:
+def _as_a_group(schedules: Sequence[Schedule], noise_floor: float) -> tuple[float, float]:
     """One noise hides all the sites, so this is a group and not a composition."""
-    delta = privacy.delta * math.fsum(math.exp(min(at * max(epsilons), 100)) for at in range(len(epsilons)))
+    epsilons = [schedule.epsilon for schedule in schedules]
+    delta = schedules[0].delta * math.fsum(math.exp(min(at * max(epsilons), 100)) for at in range(len(epsilons)))
     return math.fsum(epsilons), float(f"{delta * 1.01:.3g}")
 
 
@@ -75,6 +77,7 @@ MECHANISM = Mechanism(
     needs_epsilon=True,
     accounted=True,
     trusts_server=True,
+    shares_noise=False,
     clips_units=False,
     isolates_rows=False,
     # Two rounds' releases of one sample would cost more than was charged.
@@ -83,6 +86,7 @@ MECHANISM = Mechanism(
     noisy_scores=False,
     approves_automatically=False,
     releases=lambda spec, size: Releases(spec.privacy.powerdp.rate, 1),
+    honest_sites=lambda privacy, cohort: 1,
     site_round=_site_round,
     guarantee=_guarantee,
     explain=_explain,

@@ -26,6 +26,7 @@ MECHANISM = Mechanism(
     needs_epsilon=True,
     accounted=False,
     trusts_server=False,
+    shares_noise=False,
     clips_units=False,
     isolates_rows=False,
     resends_replies=True,
@@ -33,10 +34,11 @@ MECHANISM = Mechanism(
     noisy_scores=False,
     approves_automatically=False,
     releases=lambda spec, size: None,
+    honest_sites=lambda privacy, cohort: 1,
     site_round=_site_round,
     guarantee=lambda privacy, unit, dial, account: Guarantee(
         mechanism="weight-noise", unit=unit, statement=f"no formal guarantee (weight noise at dial {dial:g})"
     ),
     explain=lambda guarantee: unprotected(_WARNING, "The noise proves nothing."),
-    at_several_sites=lambda privacy, epsilons: None,
+    at_several_sites=lambda schedules, floor: None,
 )

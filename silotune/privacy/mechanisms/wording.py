@@ -14,6 +14,12 @@ EACH_UNIT = (
     "Whether any one unit is in a site's training data, and all that its rows say. A unit is the set of rows that "
     "share a value in the column named below, such as one patient's notes."
 )
+EVERYONE = "The server and whoever runs it, the other sites, and anyone who gets the adapter, whatever else they know."
+
+
+def condition(dishonest_sites: int) -> str:
+    others = "1 other site is" if dishonest_sites == 1 else f"{dishonest_sites} other sites are"
+    return f"at most {others} dishonest"
 
 
 def proved(privacy: Privacy, unit: str, account: Account | None, covered: str) -> Guarantee:

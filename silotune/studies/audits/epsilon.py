@@ -2,21 +2,28 @@
 
 The canaries are gradients, far too long and each along its own axis. They are put in where a model's would be, and pass
 through the trainer's own sampling, clipping and noise. No records join them, since those could only hide them.
+
+Under shared noise the auditor is the server, and sees the secure sum of a cohort like the run's. It also controls as
+many sites as the claim allows to be dishonest, and so they add no noise.
 """
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
+from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey
 
 from silotune.data.record import Example, Record
 from silotune.eval.attacks import epsilon_lower_bound
-from silotune.privacy.plan import Plan
+from silotune.privacy.mechanisms.base import RELEASE
+from silotune.privacy.plan import GRID, Plan
+from silotune.privacy.secure_sum import Masks, public_key
 from silotune.privacy.stream import SecureStream
+from silotune.protocol.masked import mask_release, unmask_releases
 from silotune.schema.audit import EpsilonBound
 from silotune.studies.audits.subject import Claim
 from silotune.training.learner import Unit
-from silotune.training.trainer import released_gradient
+from silotune.training.trainer import batch_total, released_gradient
 
 CANARIES, GUESSES = 1000, 300
 _LENGTH = 100.0
@@ -62,11 +69,28 @@ def _right_guesses(claim: Claim, clip_norm: float, noise_share: float, stream: S
     )
     for event in claim.events:
         rate, noise = event.sample_rate, event.noise_multiplier * noise_share
-        plan = Plan(CANARIES // 2, rate, noise, clip_norm, 1, event.steps, stream)
+        honest = round((event.noise_multiplier / event.if_all_collude.noise_multiplier) ** 2)
+        plan = Plan(CANARIES // 2, rate, noise, clip_norm, 1, event.steps, stream, honest, event.dishonest_sites)
         for _ in range(plan.steps):
-            seen = released_gradient(source, flat, units, plan).double().numpy() * plan.expected_batch / clip_norm
+            if plan.dishonest_sites:
+                seen = _secure_sum(plan, batch_total(source, flat, plan.sample(units), plan)) * noise / honest**0.5
+            else:
+                seen = released_gradient(source, flat, units, plan).double().numpy() * plan.expected_batch / clip_norm
             # The log-likelihood ratio of a canary that is sampled at this rate, against noise alone.
             sampled = np.log(rate) + (seen - 0.5) / noise**2
             scores += np.logaddexp(np.log1p(-rate), sampled) if rate < 1 else sampled
     order = np.argsort(scores)
     return int((~inside[order[: GUESSES // 2]]).sum() + inside[order[-GUESSES // 2 :]].sum())
+
+
+def _secure_sum(plan: Plan, total: torch.Tensor) -> np.ndarray:
+    """In deviations of one share. The first site holds the canaries, and the other honest ones no data."""
+    totals = [total, *[torch.zeros_like(total)] * (plan.honest_sites - 1)]
+    vectors = [*(plan.on_grid(each).numpy() for each in totals), *[np.zeros(CANARIES)] * (plan.dishonest_sites or 0)]
+    keys = {str(at): X25519PrivateKey.generate() for at in range(len(vectors))}
+    cohort = {name: public_key(key) for name, key in keys.items()}
+    sent = [
+        mask_release({RELEASE: vector}, Masks(name, key, cohort, "audit"))[RELEASE]
+        for vector, (name, key) in zip(vectors, keys.items(), strict=True)
+    ]
+    return unmask_releases(sent) / GRID

@@ -14,12 +14,13 @@ from silotune.data.records import supervised
 from silotune.errors import InputError, RefusalError
 from silotune.io.files import load_json, load_toml
 from silotune.privacy.ledger import Ledger
+from silotune.privacy.schedule import Schedule
 from silotune.schema.job import Job
 from silotune.schema.messages import Event
 from silotune.schema.run import Manifest, Summary
 from silotune.schema.settings import Compute
 from silotune.schema.site import Dataset, Site
-from silotune.schema.spec import Recipe
+from silotune.schema.spec import JobSpec
 from silotune.server_app.folder import RunFolder
 from silotune.server_app.simulation import simulate
 from silotune.training.adapter import CHANGES, TENSORS, check_peft_config, load_info, load_weights
@@ -45,11 +46,12 @@ class Holder:
     dataset: Dataset
     folder: Path
     claim: Claim | None
+    schedule: Schedule | None = None
 
 
 @dataclass(frozen=True)
 class Subject:
-    recipe: Recipe
+    recipe: JobSpec
     architecture: Architecture
     compute: Compute
     adapter: Path
@@ -108,12 +110,15 @@ def of_simulation(folder: RunFolder, job: Job) -> Subject:
     for name in manifest.sites:
         file, given = folder.site_file(name), summary.sites[name].privacy
         claim = Claim(given.epsilon, given.delta, tuple(given.events)) if given.epsilon and given.delta else None
-        for part, dataset in load_toml(file, Site).datasets.items():
-            holders.append(Holder(name if part == job.dataset else part, dataset, file.parent, claim))
+        site = load_toml(file, Site)
+        schedule = Ledger(file.with_name(site.ledger)).schedule_of(manifest.run) if job.stages else None
+        for part, dataset in site.datasets.items():
+            holders.append(Holder(name if part == job.dataset else part, dataset, file.parent, claim, schedule))
     architecture = Architecture.of(job)
     kept = {number: path for number in range(1, summary.rounds + 1) if (path := folder.round_weights(number)).exists()}
     chosen = summary.best_round or summary.rounds
-    return Subject(job, architecture, job.compute, folder.adapter, chosen, holders, kept, job.scorer_paths)
+    spec = job.spec(manifest.sites)
+    return Subject(spec, architecture, job.compute, folder.adapter, chosen, holders, kept, job.scorer_paths)
 
 
 def at_site(adapter: Path, file: Path, *, same_data: bool = True) -> Subject:
@@ -136,9 +141,9 @@ def at_site(adapter: Path, file: Path, *, same_data: bool = True) -> Subject:
             f"The data set '{spec.dataset}' has changed since the run began. Give the audit a site file that names the "
             "records as they were."
         )
-    if limit := ledger.job_filter(run):
+    if limit := ledger.schedule_of(run):
         events = tuple(ledger.events(dataset.population, run))
         claim = Claim(limit.epsilon, limit.delta, events, site.policy.arithmetic == "isolated")
     scorers = {name: locate(path, folder) for name, path in site.scorer_paths.items()}
-    holders = [Holder(site.name, dataset, folder, claim)]
+    holders = [Holder(site.name, dataset, folder, claim, limit)]
     return Subject(spec, architecture, site.compute, adapter, spec.rounds, holders, scorer_paths=scorers)

@@ -1,0 +1,118 @@
+"""Shared noise: each site adds a share of the noise, and a secure sum shows the server only the total.
+
+The server is not trusted. A site assumes that no more than `dishonest_sites` of the sites whose keys it has pinned
+ever collude with it. Of any cohort, the rest are then honest. Each of them adds noise of variance 1 to every
+coordinate, and their masks cancel only if they agree on the whole label. So the server learns the honest sites' sum or
+nothing, and that sum is one Gaussian release at the planned multiplier. docs/shared-noise.md has the whole argument.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from scipy.optimize import brentq
+
+from silotune.privacy import exact
+from silotune.privacy.mechanisms.base import RELEASE, Explanation, Mechanism, Releases, SiteRound, Tensors
+from silotune.privacy.mechanisms.wording import BOUND, EACH_UNIT, EVERYONE, condition, proved
+from silotune.privacy.plan import noise_alone
+from silotune.privacy.schedule import Schedule
+from silotune.privacy.statement import shown
+from silotune.schema.messages import Account, Event
+from silotune.schema.run import Guarantee
+from silotune.schema.settings import Privacy
+
+
+def _honest_sites(privacy: Privacy, cohort: int) -> int:
+    """The server picks the cohort, so every dishonest site may be in it. A site can always count on itself."""
+    assert privacy.dishonest_sites is not None
+    return max(1, cohort - privacy.dishonest_sites)
+
+
+def _site_round(site: SiteRound) -> tuple[int, Tensors]:
+    """Only rounding follows the noise. A site whose budget is spent still owes the others its share."""
+    plan = site.charge()
+    release = plan.on_grid(site.clipped_total(plan)) if plan else noise_alone(len(site.trained_here()))
+    return int(plan is not None), {RELEASE: release.to(torch.int64).numpy()}
+
+
+def _guarantee(privacy: Privacy, unit: str, epsilon: float | None, account: Account | None) -> Guarantee:
+    assert account is not None
+    assert privacy.dishonest_sites is not None
+    weaker = account.epsilon_if_all_collude
+    covered = f"for each {unit}, if {condition(privacy.dishonest_sites)}"
+    if weaker:
+        covered += f"; epsilon {shown(weaker)} if all collude"
+    both = {"dishonest_sites": privacy.dishonest_sites, "epsilon_if_all_collude": weaker}
+    return proved(privacy, unit, account, covered).model_copy(update=both)
+
+
+def _explain(guarantee: Guarantee) -> Explanation:
+    assert guarantee.dishonest_sites is not None
+    holds = condition(guarantee.dishonest_sites)
+    trust = (
+        f"The first epsilon holds if {holds}. A site is dishonest if it helps the server, skips its noise, has its key "
+        "stolen, or is rolled back to an earlier state. The second, larger epsilon holds even if all the others are "
+        "dishonest and collude with the server. The server itself need not be trusted for either."
+    )
+    return Explanation(
+        protected=EACH_UNIT,
+        from_whom=f"{EVERYONE} {trust}",
+        method=(
+            "Each site added a share of the noise, and the server saw only the sum over the sites. With or without any "
+            f"one unit, {BOUND}"
+        ),
+        trust=trust,
+        trusted_at_site=f"THE OTHER SITES in the roster, which add most of the noise. {trust}",
+        warning="",
+        several_sites=(
+            "Someone with records at several sites is hidden by one noise, so their epsilon is more than the sum of "
+            "those sites' epsilons. In a full-batch job, two sites at epsilon 2 give 4.23."
+        ),
+    )
+
+
+def _as_a_group(schedules: Sequence[Schedule], noise_floor: float) -> tuple[float, float] | None:
+    """One noise hides all the sites, so the units' shifts add, where for separate noises their squares would."""
+    delta, each = schedules[0].delta, [list(schedule.at_most(noise_floor).values()) for schedule in schedules]
+    if all(event.sample_rate == 1 for events in each for event in events):
+        shift = math.fsum(exact.precision(events) ** 0.5 for events in each)
+        bound = exact.epsilon_of([Event(sample_rate=1.0, noise_multiplier=1 / shift, steps=1)], delta)
+        return math.ceil(100 * bound) / 100, delta
+    deltas, total = [exact.delta_of(events) for events in each], math.fsum(one.epsilon for one in schedules)
+
+    def excess(factor: float) -> float:
+        """Add the person at one site after another, each at `factor` times its epsilon."""
+        found, before = 0.0, 0.0
+        for schedule, delta_at in zip(schedules, deltas, strict=True):
+            found += math.exp(min(before, 100)) * delta_at(factor * schedule.epsilon)
+            before += factor * schedule.epsilon
+        return found - delta
+
+    enough = next((factor for factor in (1.25, 1.5, 2.0, 3.0, 4.0) if excess(factor) <= 0), None)
+    if enough is None or delta < exact.LEAST_DELTA:
+        return None
+    factor = brentq(excess, 0.0, enough, xtol=1e-4) + 2e-4
+    return math.ceil(100 * total * (factor if excess(factor) <= 0 else enough)) / 100, delta
+
+
+MECHANISM = Mechanism(
+    name="shared-noise",
+    needs_epsilon=True,
+    accounted=True,
+    trusts_server=False,
+    shares_noise=True,
+    clips_units=True,
+    isolates_rows=True,
+    resends_replies=True,
+    # Every attempt has a fresh sample, fresh noise and its own charge.
+    repeats_sums=True,
+    noisy_scores=True,
+    approves_automatically=False,
+    releases=lambda spec, size: Releases(spec.batch_size(size) / size, 1),
+    honest_sites=_honest_sites,
+    site_round=_site_round,
+    guarantee=_guarantee,
+    explain=_explain,
+    at_several_sites=_as_a_group,
+)

@@ -1,0 +1,79 @@
+"""Which jobs are trained in stages, and the defaults that follow from that."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+_ROUNDS = 41
+_EVALUATE_EVERY = 4
+
+BY_RULE = {
+    "training": {"optimizer", "learning_rate", "head_learning_rate", "momentum", "schedule"},
+    "privacy": {"clip_norm"},
+}
+"""In stages these follow from the noise, unless the job sets them."""
+
+# A DP-SGD job that sets any of these was written for local steps at the sites, and keeps them.
+_LOCAL_KEYS = {
+    "": {"rounds", "defences", "feedback", "start_from"},
+    "training": {
+        *BY_RULE["training"],
+        "weight_decay",
+        "warmup",
+        "batch_size",
+        "batch_share",
+        "local_steps",
+        "proximal_mu",
+    },
+    "privacy": {"clip_norm", "scales"},
+    "server": {"optimizer", "learning_rate", "fraction", "wire_dtype"},
+    "validation": {"patience"},
+}
+_LOCAL_STRATEGIES = ("fedpower", "ffa-lora", "fedsvd")
+
+
+def with_stages(job: dict[str, Any]) -> dict[str, Any]:
+    """The keys of a job file, with those that its mechanism implies. Whatever is malformed is left for the schema."""
+    tables = {name: _keys(job.get(name, {})) for name in _LOCAL_KEYS if name}
+    mechanism = tables["privacy"].get("mechanism", "dp-sgd")
+    if mechanism == "none":
+        # Like `epsilon`, these may stay in the file while privacy is switched off.
+        return {key: value for key, value in job.items() if key != "stages"}
+    shared = mechanism == "shared-noise"
+    if not (shared or job.get("stages") is not None or (mechanism == "dp-sgd" and _is_minimal(job, tables))):
+        return job
+    defaults: dict[str, dict[str, Any]] = {
+        "training": {"local_steps": 1},
+        "privacy": {"dishonest_sites": 1} if shared else {},
+        "server": ({} if job.get("feedback") else {"evaluate_every": _EVALUATE_EVERY})
+        | ({"secure_sum": True} if shared else {}),
+    }
+    filled = {
+        name: keys | tables[name] for name, keys in defaults.items() if isinstance(job.get(name, {}), dict | BaseModel)
+    }
+    return {"rounds": _ROUNDS} | job | filled | ({"stages": {}} if job.get("stages") is None else {})
+
+
+def without_stages(document: dict[str, Any]) -> None:
+    """Undo `with_stages` in a job that has its defaults spelt out, for a baseline without privacy.
+
+    Stages are a way to live with noise. Without it a job takes local steps, and so should its baseline.
+    """
+    if document["privacy"].pop("dishonest_sites", None):
+        document["server"]["secure_sum"] = False
+    if document.pop("stages", None) is not None:
+        del document["training"]["local_steps"]
+        if document["rounds"] == _ROUNDS:
+            del document["rounds"]
+
+
+def _is_minimal(job: dict[str, Any], tables: dict[str, dict[str, Any]]) -> bool:
+    if job.get("task") == "generation" or job.get("strategy") in _LOCAL_STRATEGIES:
+        return False
+    return not any(keys & (tables[name] if name else job).keys() for name, keys in _LOCAL_KEYS.items())
+
+
+def _keys(table: Any) -> dict[str, Any]:
+    if isinstance(table, BaseModel):
+        return {key: getattr(table, key) for key in table.model_fields_set}
+    return table if isinstance(table, dict) else {}

@@ -1,0 +1,111 @@
+"""The one sum that a site makes in a round of each stage. Every unit gives one vector, which the plan clips once."""
+
+from collections.abc import Callable, Sequence
+from itertools import groupby
+
+import torch
+from torch.nn.functional import normalize, pad
+
+from silotune.data.record import Example
+from silotune.privacy.plan import Plan
+from silotune.schema.settings import Stage
+from silotune.schema.spec import JobSpec, Recipe
+from silotune.training.architecture import Architecture, Slot, Weights
+from silotune.training.classifier import Classifier
+from silotune.training.features import Features
+from silotune.training.head_basis import Centre
+from silotune.training.learner import Learner, Unit
+from silotune.training.trainer import batch_total
+from silotune.training.weights import flatten
+
+CENTRE = "centre"
+"""The tensor of a request that holds the released `Centre`. A reply to a request without it holds the public one."""
+COUNTING = 0.5
+"""The last coordinate of a row's vector in the centre's round, before the vector is scaled to length 1."""
+
+_CLIP_NORM = 0.5
+_UNITS_AT_ONCE = 2048
+
+Factors = Callable[[torch.Tensor, Sequence[Example]], tuple[torch.Tensor, torch.Tensor]]
+"""From some rows' features, the two factors whose outer product is each row's vector."""
+
+
+def clip_norm(recipe: Recipe, stage: Stage) -> float:
+    if stage == "centre":
+        return 1.0
+    own = "clip_norm" in recipe.privacy.model_fields_set or recipe.task == "generation"
+    return recipe.privacy.clip_norm if own else _CLIP_NORM
+
+
+def trained_slots(architecture: Architecture, spec: JobSpec, stage: Stage) -> list[Slot]:
+    """The tensors that a stage's sum holds, in order."""
+    kinds = {"centre": (), "head": ("head",), "adapters": ("a", "b", "head") if spec.trains_a else ("b", "head")}
+    return [slot for slot in architecture.slots if slot.kind in kinds[stage]]
+
+
+def label_of_coordinates(architecture: Architecture, spec: JobSpec, stage: Stage) -> torch.Tensor:
+    """For each coordinate of a stage's sum, the label whose head row it is in, or -1."""
+    if stage == "centre":
+        return torch.full((architecture.head_inputs + 1,), -1)
+    parts = []
+    for slot in trained_slots(architecture, spec, stage):
+        size = slot.span.stop - slot.span.start
+        parts.append(torch.arange(size) // (size // slot.shape[0]) if slot.kind == "head" else torch.full((size,), -1))
+    return torch.cat(parts)
+
+
+def supervised(architecture: Architecture, spec: JobSpec, stage: Stage, labels: Sequence[str]) -> torch.Tensor:
+    """True at each coordinate of a stage's sum, but for the head rows of labels that are not among these."""
+    held = {*labels}
+    rows = torch.tensor([*(label in held for label in spec.labels), True])
+    return rows[label_of_coordinates(architecture, spec, stage)]
+
+
+def stage_total(
+    learner: Learner, spec: JobSpec, stage: Stage, weights: Weights, units: Sequence[Unit], plan: Plan
+) -> torch.Tensor:
+    """The clipped sum over a fresh sample, in float64 on the CPU. Gradients are in the learner's basis."""
+    architecture, sample = learner.architecture, plan.sample(units)
+    flat = learner.objective.enter(flatten(architecture, weights))
+    if stage == "adapters":
+        total = batch_total(learner, flat.to(learner.backbone.device), sample, plan).cpu()
+        return torch.cat([total[slot.span] for slot in trained_slots(architecture, spec, stage)])
+    classifier, features = learner.objective, Features(learner, weights)
+    assert isinstance(classifier, Classifier)
+    origin, matrix = Centre.of(learner.backbone.probe_features), classifier.basis.matrix(flat).double()
+
+    def direction(rows: torch.Tensor, _: Sequence[Example]) -> tuple[torch.Tensor, torch.Tensor]:
+        """The ratio of the sum's parts is the mean. Unlike clipping, that holds however far from the origin it is."""
+        vectors = normalize(pad((rows - origin.mean) / origin.spread, (0, 1), value=COUNTING))
+        return rows.new_ones(len(rows), 1), vectors
+
+    def gradient(rows: torch.Tensor, examples: Sequence[Example]) -> tuple[torch.Tensor, torch.Tensor]:
+        inputs = classifier.basis.inputs(rows)
+        return classifier.errors(inputs @ matrix.T, examples), inputs
+
+    if stage == "centre":
+        return _sum_of_products(learner, features, sample, plan, direction, (1, len(origin.mean) + 1))[0]
+    total = _sum_of_products(learner, features, sample, plan, gradient, matrix.shape)
+    return torch.cat([part.flatten() for part in total.split(architecture.head_inputs, dim=1)])
+
+
+def _sum_of_products(
+    learner: Learner, features: Features, sample: Sequence[Unit], plan: Plan, factors: Factors, shape: Sequence[int]
+) -> torch.Tensor:
+    total = torch.zeros(*shape, dtype=torch.float64)
+    for length, group in groupby(sorted(sample, key=len), key=len):
+        alike = list(group)
+        for start in range(0, len(alike), _UNITS_AT_ONCE):
+            units = alike[start : start + _UNITS_AT_ONCE]
+            rows = [example for unit in units for example in unit]
+            found = features.of(rows)
+            if learner.isolated:
+                # The server chooses the head and the centre, and could make either magnify a batch's rounding.
+                pairs = [factors(one.double(), [row]) for one, row in zip(found, rows, strict=True)]
+                left, right = (torch.cat(side) for side in zip(*pairs, strict=True))
+            else:
+                left, right = factors(torch.cat(found).double(), rows)
+            shares, class_weights = (torch.tensor(each, dtype=torch.float64) for each in learner.shares(units))
+            left, right = (side.unflatten(0, (-1, length)) for side in (left * shares[:, None], right))
+            total += plan.clip_and_sum_products(left, right, class_weights)
+    return total
