@@ -60,7 +60,14 @@ class Classifier:
     def logits(self, flat: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
         return self.basis.inputs(features) @ self.basis.matrix(flat).to(features).T
 
-    def errors(self, logits: torch.Tensor, examples: Sequence[Example]) -> torch.Tensor:
+    def head_gradient(
+        self, matrix: torch.Tensor, features: torch.Tensor, examples: Sequence[Example]
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each row's gradient by the basis's `matrix`, as the two factors of an outer product."""
+        inputs = self.basis.inputs(features)
+        return self._errors(inputs @ matrix.T, examples), inputs
+
+    def _errors(self, logits: torch.Tensor, examples: Sequence[Example]) -> torch.Tensor:
         """The gradient of each row's loss by its logits. Here multi-label class weights apply."""
         records = [example.record for example in examples]
         if not self._multi_label:

@@ -1,6 +1,7 @@
 """The one sum that a site makes in a round of each stage. Every unit gives one vector, which the plan clips once."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -79,13 +80,9 @@ def stage_total(
         vectors = normalize(pad((rows - origin.mean) / origin.spread, (0, 1), value=COUNTING))
         return rows.new_ones(len(rows), 1), vectors
 
-    def gradient(rows: torch.Tensor, examples: Sequence[Example]) -> tuple[torch.Tensor, torch.Tensor]:
-        inputs = classifier.basis.inputs(rows)
-        return classifier.errors(inputs @ matrix.T, examples), inputs
-
     if stage == "centre":
         return _sum_of_products(learner, features, sample, plan, direction, (1, len(origin.mean) + 1))[0]
-    total = _sum_of_products(learner, features, sample, plan, gradient, matrix.shape)
+    total = _sum_of_products(learner, features, sample, plan, partial(classifier.head_gradient, matrix), matrix.shape)
     return torch.cat([part.flatten() for part in total.split(architecture.head_inputs, dim=1)])
 
 
