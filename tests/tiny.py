@@ -43,7 +43,7 @@ WORDS = tuple(_COMMON.split())
 def save_model(folder: Path, family: str) -> Path:
     """Write a base checkpoint and its tokenizer into `folder`, and return `folder`."""
     words = tokenizer(family)
-    masked = family in (*ENCODERS, "deberta-v2", "albert")
+    masked = family in (*ENCODERS, "xlm-roberta", "deberta-v2", "albert")
     auto = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
     config = transformers.AutoConfig.for_model(
         family,
@@ -74,6 +74,7 @@ def _shape(family: str) -> dict[str, Any]:
         "bert": common,
         # RoBERTa counts positions from its padding id plus one.
         "roberta": common | {"max_position_embeddings": POSITIONS + 2, "type_vocab_size": 1},
+        "xlm-roberta": common | {"max_position_embeddings": POSITIONS + 2, "type_vocab_size": 1},
         "distilbert": {"dim": 32, "hidden_dim": 64, "n_layers": 3, "n_heads": 4, "max_position_embeddings": POSITIONS},
         "llama": grouped | {"tie_word_embeddings": True},
         "qwen2": common | {"num_key_value_heads": 2},
@@ -90,6 +91,7 @@ def _shape(family: str) -> dict[str, Any]:
             "share_att_key": True,
             "position_biased_input": False,
         },
+        "cohere": grouped | {"logit_scale": 0.25},
         "albert": common | {"embedding_size": 16},
         "gemma2": grouped | {"sliding_window": 16, "query_pre_attn_scalar": 8, "final_logit_softcapping": 3.0},
     }
@@ -106,6 +108,10 @@ def tokenizer(family: str) -> Any:
         return kind(vocab=_numbered(pieces + [f"##{letter}" for letter in letters]), **limit)
     if family == "roberta":
         return transformers.RobertaTokenizer(**_byte_pairs("<s>", "<pad>", "</s>", "<unk>", "<mask>"), **limit)
+    if family == "xlm-roberta":
+        specials = [(token, 0.0) for token in ("<s>", "<pad>", "</s>", "<unk>", "<mask>")]
+        letters = [(letter, -9.0) for letter in "▁" + string.ascii_letters + string.punctuation]
+        return transformers.XLMRobertaTokenizer(vocab=specials + letters + [(f"▁{w}", -5.0) for w in WORDS], **limit)
     if family == "gpt2":
         return transformers.GPT2Tokenizer(**_byte_pairs("<|endoftext|>"), **limit)
     if family in ("qwen2", "qwen3"):

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from silotune.data.generation import Chat, Keep, cut
+from silotune.data.prompt import Prompt
 from silotune.data.record import Example, Record
 from silotune.errors import InputError
 from silotune.schema.columns import Task
@@ -30,10 +31,19 @@ class Encoder:
     max_length: int
     keep: Keep = "start"
     """Which part of a long text is kept. "both" keeps the two ends and cuts the middle."""
+    prompt: Prompt | None = None
+    """Under label words, what every text is put into."""
 
     def __post_init__(self) -> None:
         if self.task == "generation":
             least = self._chat.least_length
+        elif self.prompt:
+            least = len(self.prompt.fixed) + len(self.prompt.blanks)
+            if self.max_length < least:
+                raise InputError(
+                    f"`label_words.prompt` takes {len(self.prompt.fixed)} tokens, which leaves no room for text within "
+                    f"{self.max_length}. Shorten it, or raise `training.max_length` if the model takes more."
+                )
         else:
             least = self.tokenizer.num_special_tokens_to_add(pair=True) + 2
         if self.max_length < least:
@@ -86,6 +96,9 @@ class Encoder:
         return own
 
     def _to_classify(self, records: Sequence[Record]) -> list[Example]:
+        if self.prompt:
+            rows = self.prompt.fill([(each.text, each.pair or "") for each in records], self.max_length, self.keep)
+            return [Example(record, ids) for record, ids in zip(records, rows, strict=True)]
         inputs = [self._texts(record) for record in records]
         limit = {} if self.keep == "both" else {"truncation": True, "max_length": self.max_length}
         examples: dict[int, Example] = {}

@@ -134,6 +134,18 @@ class Job(Recipe):
             raise ValueError("[feedback] over groups needs a column of them. Set `group` under [validation].")
         return self
 
+    @model_validator(mode="after")
+    def _has_the_prompts_texts(self) -> Self:
+        if not self.label_words:
+            return self
+        for site in self.sites.values() or [JobSite()]:
+            paired = site.over(self.data).text_pair is not None
+            if paired and not self.label_words.takes_pairs:
+                raise ValueError("the data has a `text_pair`, but the prompt has no place for it. Add {text_pair}.")
+            if self.label_words.takes_pairs and not paired:
+                raise ValueError("the prompt has {text_pair}, but the data has none. Set `text_pair` under [data].")
+        return self
+
     @property
     def first_columns(self) -> Columns:
         """The first site's columns, which stand for the job's when an adapter is used later."""
@@ -141,8 +153,8 @@ class Job(Recipe):
 
     @property
     def scores_its_start(self) -> bool:
-        """A new classifier's head is zero, so its baseline is the majority class instead."""
-        return self.task == "generation" or self.start_from is not None
+        """Without label words a new classifier's head is zero, so its baseline is the majority class instead."""
+        return self.task == "generation" or self.start_from is not None or self.label_words is not None
 
     @property
     def steering_metrics(self) -> list[Metric | None]:

@@ -9,6 +9,7 @@ from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, mod
 from silotune.errors import nearest
 from silotune.schema.base import Count, Epsilon, Name, Strict, Value, added
 from silotune.schema.columns import Task
+from silotune.schema.label_words import LabelWords
 from silotune.schema.metrics import Scoring
 from silotune.schema.settings import Defences, Lora, Privacy, Server, Stages, Training
 from silotune.schema.staging import BY_RULE
@@ -29,6 +30,7 @@ class Recipe(Strict):
     dataset: Name = Field("default", description="Name under which the sites hold the data.")
     rounds: Count = Field(10, description="Rounds of training. In stages, 41 if unset.")
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds all but the noise and sampling of private training.")
+    label_words: LabelWords | None = added(None)
     privacy: Privacy = Privacy()
     lora: Lora = Lora()
     training: Training = Training()
@@ -122,6 +124,17 @@ class Recipe(Strict):
                 guess = nearest(label, self.labels)
                 fix = f"Did you mean '{guess}'?" if guess else f"The labels are {self.labels}."
                 raise ValueError(f"`training.class_weights` names '{label}', which is no label. {fix}")
+        return self
+
+    @model_validator(mode="after")
+    def _fits_its_label_words(self) -> Self:
+        if not self.label_words:
+            return self
+        if self.task != "classification":
+            raise ValueError(f"label words choose one label for each text, and {self.task} does not. Remove them.")
+        if self.training.mode == "full":
+            raise ValueError('label words keep the model\'s own weights fixed. Set mode = "lora" or "head".')
+        self.label_words.check_labels(self.labels)
         return self
 
 

@@ -8,13 +8,15 @@ import jinja2
 from silotune.privacy.mechanisms import mechanism_of
 from silotune.schema.job import Job
 from silotune.schema.run import Summary
+from silotune.server_app.prompt_code import prompt_code, without_peft
 from silotune.training.architecture import Architecture
 
+_PIPELINES = {"generation": "text-generation", "fill-mask": "fill-mask"}
 _TEMPLATE = """\
 ---
 base_model: {{ job.model | tojson }}
 library_name: peft
-pipeline_tag: {{ "text-generation" if job.task == "generation" else "text-classification" }}
+pipeline_tag: {{ pipeline }}
 tags: [lora, federated-learning, silotune{{ ", differential-privacy" if proved }}]
 ---
 
@@ -25,6 +27,10 @@ Trained with Silotune for {{ job.task }}, over {{ summary.rounds }} rounds at {{
 {{ "simulated " if summary.simulated }}site{{ "s" if summary.sites | length > 1 }}.
 {% if job.labels %}
 Labels, in order: {{ job.labels | map("code") | join(", ") }}.
+{% endif %}
+{% if job.label_words %}
+Their scores are those of the words {{ label_words | map("code") | join(", ") }} in the prompt \
+{{ job.label_words.prompt | code }}.
 {% endif %}
 
 ## Privacy
@@ -61,6 +67,9 @@ This is no PEFT adapter. Make a whole model of it with `silotune export --merged
 
 {% endif %}
 ```python
+{% if job.label_words %}
+{{ prompt_code }}
+{% else %}
 from peft import AutoPeftModelFor{{ "CausalLM" if job.task == "generation" else "SequenceClassification" }}
 from transformers import AutoTokenizer
 
@@ -82,8 +91,9 @@ model = AutoPeftModelForSequenceClassification.from_pretrained(
 inputs = tokenizer({{ texts }}, truncation=True, return_tensors="pt")
 print(model(**inputs).logits.{{ "sigmoid()" if job.task == "multi-label" else "softmax(-1)" }})
 {% endif %}
+{% endif %}
 ```
-{% if job.training.keep == "both" %}
+{% if job.training.keep == "both" and not job.label_words %}
 
 Training kept both ends of a long text, which a stock tokenizer cannot do. `silotune predict` does.
 {% endif %}
@@ -109,6 +119,9 @@ def model_card(job: Job, summary: Summary) -> str:
         texts=texts,
         plain=plain,
         chat=bool(architecture.tokenizer.chat_template) and not plain,
+        pipeline=_PIPELINES.get(architecture.form, "text-classification"),
+        label_words=[word for _, word in architecture.words],
+        prompt_code=prompt_code(job.model, encoder),
         pad=architecture.config.pad_token_id,
     )
     return merged_card(card) if job.training.mode == "full" else card
@@ -123,6 +136,6 @@ def _code(text: str) -> str:
 
 def merged_card(card: str) -> str:
     """The same card, for the model with the adapter folded in."""
-    card = card.replace("library_name: peft", "library_name: transformers")
+    card = without_peft(card).replace("library_name: peft", "library_name: transformers")
     card = card.replace("from peft import AutoPeftModelFor", "from transformers import AutoModelFor")
     return card.replace("AutoPeftModelFor", "AutoModelFor").replace('"adapter"', '"model"')

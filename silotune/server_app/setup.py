@@ -25,6 +25,8 @@ from silotune.server_app.validation import Validator
 from silotune.strategies.stages import choose_adapter_share
 from silotune.training.adapter import INFO, find_adapter, load_info, load_weights
 from silotune.training.architecture import Architecture, Weights
+from silotune.training.assembly import check_checkpoint
+from silotune.training.backbone import load_backbone
 from silotune.training.hardware import choose_device
 from silotune.training.weights import initial_weights
 
@@ -76,6 +78,8 @@ def prepare(job: Job) -> Setup:
         raise InputError(f"{job.validation.file} is both a site's file and the public validation file. Use another.")
     architecture = Architecture.of(job)
     architecture.encoder(job.training)
+    if job.label_words:
+        _check_language_model(job, simulation, architecture)
     if job.canaries:
         _check_canaries(job, simulation, architecture)
     weights = initial_weights(architecture, job.seed)
@@ -83,6 +87,14 @@ def prepare(job: Job) -> Setup:
         weights |= _earlier_weights(job, find_adapter(Path(job.start_from)), architecture)
     validator = Validator(job, job.validation) if job.validation else None
     return Setup(job, spec, simulation, accounts, validator, weights, share, _shared(spec, simulation, schedules))
+
+
+def _check_language_model(job: Job, simulation: Simulation, architecture: Architecture) -> None:
+    """Simulated sites will share this backbone. A coordinator has no use for one, and checks only the checkpoint."""
+    if simulation.sites:
+        load_backbone(architecture, job.compute)
+    else:
+        check_checkpoint(architecture)
 
 
 def _check_canaries(job: Job, simulation: Simulation, architecture: Architecture) -> None:
@@ -123,6 +135,7 @@ def _shared(spec: JobSpec, simulation: Simulation, schedules: dict[str, Schedule
 
 
 def _earlier_weights(job: Job, folder: Path, architecture: Architecture) -> Weights:
+    _check_label_words(job, folder)
     weights = load_weights(folder, architecture, headless=True)
     # Equal shapes do not make equal meanings.
     if (folder / INFO).exists() and (labels := load_info(folder).recipe.labels) != job.labels:
@@ -134,7 +147,19 @@ def _earlier_weights(job: Job, folder: Path, architecture: Architecture) -> Weig
         scaling = config["lora_alpha"] / config["r"] ** (0.5 if config.get("use_rslora") else 1)
     except (OSError, ValueError, LookupError, TypeError):
         raise InputError(f"{folder} has no readable adapter_config.json. Copy the whole adapter folder.") from None
-    if config.get("alpha_pattern"):
+    if (config.get("alpha_pattern") or {}) != ({architecture.head: architecture.labels} if job.label_words else {}):
         raise InputError(f"The adapter in {folder} has an alpha for each layer. Start from one with a single alpha.")
     rescale = scaling / architecture.scaling
     return {name: value * rescale if ".lora_B." in name else value for name, value in weights.items()}
+
+
+def _check_label_words(job: Job, folder: Path) -> None:
+    theirs = load_info(folder).recipe.label_words if (folder / INFO).exists() else None
+    if theirs == job.label_words:
+        return
+    if theirs is None:
+        raise InputError(f"The adapter in {folder} has no label words. Remove [label_words], or `start_from`.")
+    raise InputError(
+        f"The adapter in {folder} has the prompt {theirs.prompt!r} and the words {theirs.words}. Give the job the same "
+        "[label_words]."
+    )

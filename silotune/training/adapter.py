@@ -1,4 +1,8 @@
-"""Adapter folders, in the format that stock PEFT reads."""
+"""Adapter folders, in the format that stock PEFT reads.
+
+Under label words the head is saved as one more LoRA layer, on the output layer. Its A is the trained change, with a row
+for each label, and its B is fixed: it adds each row to that label's word.
+"""
 
 import json
 from pathlib import Path
@@ -15,7 +19,7 @@ from silotune.errors import InputError
 from silotune.io.files import load_json, save_json
 from silotune.schema.run import AdapterInfo
 from silotune.schema.settings import Training
-from silotune.training.architecture import Architecture, Weights
+from silotune.training.architecture import WORD_CHANGES, Architecture, Weights
 from silotune.training.weights import mismatch, shapes_of
 
 TENSORS, INFO = "adapter_model.safetensors", "silotune.json"
@@ -27,7 +31,7 @@ _PREFIX = "base_model.model."
 def save_adapter(folder: Path, info: AdapterInfo, weights: Weights, source: str | None = None) -> None:
     """`source` is the base model's folder, where the recipe's name does not lead to it."""
     architecture = Architecture.of(info.recipe, source)
-    tensors = {name: torch.from_numpy(np.ascontiguousarray(value)) for name, value in weights.items()}
+    tensors = {_saved_as(name): torch.from_numpy(np.ascontiguousarray(value)) for name, value in weights.items()}
     tensors |= _untrained(architecture)
     file = folder / (CHANGES if architecture.full else TENSORS)
     save_file({_PREFIX + name: value for name, value in tensors.items()}, file, {"format": "pt"})
@@ -78,8 +82,10 @@ def load_weights(folder: Path, architecture: Architecture, *, headless: bool = F
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot read {file}: {error}. Copy the adapter again.") from None
     untrained = _untrained(architecture)
-    shapes = shapes_of(architecture) | {name: tuple(value.shape) for name, value in untrained.items()}
-    if headless and not architecture.full and all(".lora_" in name for name in stored):
+    trained = {_saved_as(name): name for name in shapes_of(architecture)}
+    shapes = {_saved_as(name): shape for name, shape in shapes_of(architecture).items()}
+    shapes |= {name: tuple(value.shape) for name, value in untrained.items()}
+    if headless and not (architecture.full or architecture.words) and all(".lora_" in name for name in stored):
         untrained, shapes = {}, {name: shape for name, shape in shapes.items() if ".lora_" in name}
     fault = mismatch({name: value.numpy() for name, value in stored.items()}, shapes)
     changed = (name for name, value in untrained.items() if not torch.equal(stored[name], value))
@@ -90,7 +96,7 @@ def load_weights(folder: Path, architecture: Architecture, *, headless: bool = F
             f"The adapter in {folder} does not fit: {fault}. "
             "The model, task, labels, pooling and [lora] settings must be those that it was trained with."
         )
-    return {name: value.numpy() for name, value in stored.items() if name not in untrained}
+    return {trained[name]: value.numpy() for name, value in stored.items() if name not in untrained}
 
 
 def check_peft_config(folder: Path, architecture: Architecture) -> None:
@@ -111,9 +117,18 @@ def check_peft_config(folder: Path, architecture: Architecture) -> None:
             raise InputError(f"`{key}` in {file} is not what the job trained with. Ask for the run's own adapter.")
 
 
+def _saved_as(name: str) -> str:
+    module, _, own = name.rpartition(".")
+    return f"{module}.lora_A.weight" if own == WORD_CHANGES else name
+
+
 def _untrained(architecture: Architecture) -> dict[str, torch.Tensor]:
     tensors = architecture.fixed_weights()
-    if architecture.head_only:
+    if architecture.head and architecture.prompt:
+        places = torch.zeros(architecture.features(architecture.head)[0], architecture.labels)
+        places[architecture.prompt.words, range(architecture.labels)] = 1.0
+        tensors[f"{architecture.head}.lora_B.weight"] = places
+    elif architecture.head_only:
         # PEFT wants at least one LoRA layer, so a head comes with one that does nothing.
         name = next(iter(architecture.linears))
         outputs, inputs = architecture.features(name)
@@ -124,22 +139,25 @@ def _untrained(architecture: Architecture) -> dict[str, torch.Tensor]:
 
 def _peft_config(architecture: Architecture) -> LoraConfig:
     model = architecture.skeleton
-    targets = list(architecture.adapted) or [next(iter(architecture.linears))]
+    output = [architecture.head] if architecture.head and architecture.words else []
+    targets = [*architecture.adapted, *output] or [next(iter(architecture.linears))]
     conv = isinstance(model.get_submodule(targets[0]), Conv1D)
     # Servers such as vLLM expect bare endings, so use those where they select the same layers.
     endings = {name.split(".")[-1] for name in targets}
     if [name for name, _ in model.named_modules() if name.split(".")[-1] in endings] == targets:
         targets = sorted(endings)
     inside = f"{model.base_model_prefix}."
-    saved = [*architecture.fixed_modules, architecture.head] if architecture.head else []
+    saved = [*architecture.fixed_modules, architecture.head] if architecture.head and not output else []
     layers = architecture.config.num_hidden_layers - 1 if architecture.appends_pooling else 0
     return LoraConfig(
         base_model_name_or_path=architecture.source,
-        task_type="SEQ_CLS" if architecture.head else "CAUSAL_LM",
+        task_type={"generation": "CAUSAL_LM", "fill-mask": None}.get(architecture.form, "SEQ_CLS"),
         inference_mode=True,
         r=architecture.rank,
         lora_alpha=architecture.scaling * architecture.rank,
         target_modules=targets,
+        rank_pattern=dict.fromkeys(output, architecture.labels),
+        alpha_pattern=dict.fromkeys(output, architecture.labels),
         fan_in_fan_out=conv,
         modules_to_save=sorted({name if name.startswith(inside) else name.split(".")[0] for name in saved}) or None,
         layer_replication=[(0, layers), (layers - 1, layers)] if layers else None,

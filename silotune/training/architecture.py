@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from transformers.pytorch_utils import Conv1D
 
+from silotune.data.prompt import Prompt
 from silotune.data.tokens import Encoder
 from silotune.errors import InputError, nearest
 from silotune.schema.columns import Task
@@ -23,6 +24,8 @@ Weights = dict[str, np.ndarray]
 """The trainable tensors in fp32, under PEFT's names less its `base_model.model.` prefix. Under full fine-tuning they
 are changes to the model's own weights, under those weights' names."""
 Kind = Literal["a", "b", "head", "change"]
+WORD_CHANGES = "word_changes"
+"""Under label words, the head: what is added to those words' rows of the output layer."""
 
 
 @dataclass(frozen=True)
@@ -49,16 +52,28 @@ class Architecture:
     head_only: bool
     may_pool_mean: bool
     full: bool = False
+    template: str | None = None
+    """The prompt, under label words."""
+    words: tuple[tuple[str, str], ...] = ()
+    """Each label, in order, with its word."""
 
     @staticmethod
     def of(recipe: Recipe, source: str | None = None) -> "Architecture":
         """`source` is the id or folder to load, where that is not the name in the job."""
-        lora, training = recipe.lora, recipe.training
+        lora, training, worded = recipe.lora, recipe.training, recipe.label_words
         targets = tuple(lora.target_modules) if lora.target_modules else None
-        shape = (lora.rank, lora.scaling, targets, lora.layers, training.mode == "head", training.pooling == "auto")
-        return _shared(
-            Architecture(source or recipe.model, recipe.task, len(recipe.labels), *shape, training.mode == "full")
+        shape = (lora.rank, lora.scaling, targets, lora.layers, training.mode == "head")
+        architecture = Architecture(
+            source or recipe.model,
+            recipe.task,
+            len(recipe.labels),
+            *shape,
+            may_pool_mean=training.pooling == "auto" and not worded,
+            full=training.mode == "full",
+            template=worded.prompt if worded else None,
+            words=tuple((label, worded.words[label]) for label in recipe.labels) if worded else (),
         )
+        return _shared(architecture)
 
     @cached_property
     def config(self) -> Any:
@@ -67,9 +82,25 @@ class Architecture:
             config.num_hidden_layers += 1
         return config
 
+    @property
+    def form(self) -> hub.Form:
+        if not self.words:
+            return self.task
+        return "fill-mask" if hub.is_masked(self.config) else "generation"
+
     @cached_property
     def skeleton(self) -> Any:
-        return hub.skeleton(self.source, self.config, self.task)
+        return hub.skeleton(self.source, self.config, self.form)
+
+    @cached_property
+    def prompt(self) -> Prompt | None:
+        if self.template is None:
+            return None
+        prompt = Prompt(self.tokenizer, self.template, self.words, masked=self.form == "fill-mask")
+        if (last := max(prompt.fixed + prompt.words)) >= self.config.get_text_config().vocab_size:
+            token = self.tokenizer.convert_ids_to_tokens(last)
+            raise InputError(f"[label_words] uses {token!r}, which the tokenizer has but the model lacks. Replace it.")
+        return prompt
 
     @property
     def tokenizer(self) -> Any:
@@ -88,6 +119,8 @@ class Architecture:
         """The linear layer that gives the class scores."""
         if self.task == "generation":
             return None
+        if self.words:
+            return self._output_layer()
         inside = f"{self.skeleton.base_model_prefix}."
         for name, module in reversed(list(self.skeleton.named_modules())):
             if (
@@ -97,6 +130,15 @@ class Architecture:
             ):
                 return name
         raise InputError(f"The {self.config.model_type} classifier does not end in a linear layer. Use another model.")
+
+    def _output_layer(self) -> str:
+        output, size = self.skeleton.get_output_embeddings(), self.config.get_text_config().vocab_size
+        if not isinstance(output, torch.nn.Linear) or output.out_features != size:
+            raise InputError(
+                f"The {self.config.model_type} model does not score its words with one linear layer, which label words "
+                "need. Use another model, or remove [label_words]."
+            )
+        return next(name for name, module in self.skeleton.named_modules() if module is output)
 
     @cached_property
     def head_tensors(self) -> frozenset[str]:
@@ -108,7 +150,7 @@ class Architecture:
 
     @cached_property
     def fixed_modules(self) -> dict[str, float]:
-        return fixed_modules(self.skeleton, self.head, self.mean_pooling) if self.head else {}
+        return fixed_modules(self.skeleton, self.head, self.mean_pooling) if self.head and not self.words else {}
 
     def fixed_weights(self) -> dict[str, torch.Tensor]:
         return fixed_weights(self.skeleton, self.fixed_modules)
@@ -168,7 +210,9 @@ class Architecture:
                 if not name.startswith(apart):
                     module, _, own = name.rpartition(".")
                     add(module, own, "change", 0, tuple(parameter.shape))
-        if self.head:
+        if self.head and self.words:
+            add(self.head, WORD_CHANGES, "head", self.depth, (self.labels, self.features(self.head)[1]))
+        elif self.head:
             for name, parameter in self.skeleton.get_submodule(self.head).named_parameters():
                 add(self.head, name, "head", self.depth, tuple(parameter.shape))
         return tuple(slots)
@@ -190,7 +234,8 @@ class Architecture:
         return scales.depth[slot.layer * len(scales.depth) // self.depth] * getattr(scales, slot.kind)
 
     def encoder(self, training: Training) -> Encoder:
-        return Encoder(self.tokenizer, self.task, min(training.max_length, self.longest_input), training.keep)
+        longest = min(training.max_length, self.longest_input)
+        return Encoder(self.tokenizer, self.task, longest, training.keep, self.prompt)
 
     @property
     def longest_input(self) -> int:

@@ -15,11 +15,17 @@ from silotune.training import hub
 from silotune.training.architecture import Architecture
 from silotune.training.lora import AdapterContext, LoraLinear
 from silotune.training.pooling import pooling_layer
+from silotune.training.word_rows import WordRows
 
 
 def load_frozen(architecture: Architecture, dtype: torch.dtype, **options: Any) -> Any:
     """A plain transformers model with the fixed weights in place."""
-    model, absent = hub.load_model(architecture.source, architecture.config, architecture.task, dtype, **options)
+    model, absent = hub.load_model(architecture.source, architecture.config, architecture.form, dtype, **options)
+    if architecture.words and any(not name.startswith(f"{model.base_model_prefix}.") for name in absent):
+        raise InputError(
+            f"The checkpoint of '{architecture.source}' has no language-model head, so it has no scores for label "
+            "words. Use a checkpoint that was saved as a masked or causal language model, or remove [label_words]."
+        )
     fixed = architecture.fixed_weights()
     if architecture.appends_pooling:
         # The added layer's other weights have no effect.
@@ -35,6 +41,11 @@ def load_frozen(architecture: Architecture, dtype: torch.dtype, **options: Any) 
     return model
 
 
+def check_checkpoint(architecture: Architecture) -> None:
+    """That it has every weight. They are loaded in the checkpoint's own type, so that none needs converting."""
+    load_frozen(architecture, architecture.config.dtype or torch.float32)
+
+
 def assemble(
     architecture: Architecture, compute: Compute, device: torch.device, dtype: torch.dtype, context: AdapterContext
 ) -> Any:
@@ -42,7 +53,10 @@ def assemble(
         raise InputError('Quantised weights cannot be trained. Remove `compute.quantize`, or use mode = "lora".')
     options = _four_bit(architecture, device, dtype) if compute.quantize == "4bit" else {}
     model = load_frozen(architecture, dtype, **options)
-    if architecture.head:
+    if architecture.head and architecture.prompt:
+        cap = getattr(architecture.config.get_text_config(), "final_logit_softcapping", None)
+        model.set_submodule(architecture.head, WordRows(model.get_output_embeddings(), architecture.prompt.words, cap))
+    elif architecture.head:
         # The head is applied outside the model, so the model's "logits" become the head's input.
         model.set_submodule(architecture.head, torch.nn.Identity())
     adapters = [slot for slot in architecture.slots if slot.kind in ("a", "b")]

@@ -13,7 +13,8 @@ from torch.utils.checkpoint import checkpoint
 
 from silotune.data.probe import PROBE_TEXTS
 from silotune.data.record import Example, Record
-from silotune.schema.settings import Compute
+from silotune.errors import InputError
+from silotune.schema.settings import Compute, Training
 from silotune.training import hardware
 from silotune.training.architecture import Architecture
 from silotune.training.assembly import assemble, checkpoint_layers
@@ -23,6 +24,7 @@ from silotune.training.lora import AdapterContext
 from silotune.training.packing import MicroBatch, pads, spans
 from silotune.training.stacks import Stack, stack_for
 from silotune.training.weights import view
+from silotune.training.word_rows import WordRows
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +45,13 @@ class Backbone:
         self.model = assemble(architecture, compute, self.device, self.dtype, self.context)
         self.own = OwnWeights(self.model, architecture) if architecture.full else None
         self._checkpointing = compute.checkpointing
-        self.stack: Stack | None = stack_for(self.model, architecture.mean_pooling)
+        self.word_rows = next((module for module in self.model.modules() if isinstance(module, WordRows)), None)
+        if self.word_rows and not self._scores_words_by_rows(self.word_rows):
+            raise InputError(
+                f"The {architecture.config.model_type} model's scores for words are not simply those of its output "
+                "layer, which label words need. Use another model, or remove [label_words]."
+            )
+        self.stack: Stack | None = stack_for(self.model, architecture.mean_pooling, architecture.form == "fill-mask")
         if self.stack and not self._agrees_with_stock():
             log.warning("This model differs from others of its family, so it will run one row at a time.")
             self.stack = None
@@ -82,7 +90,7 @@ class Backbone:
         return spans(lengths, self.max_tokens, max_rows if self.stack else 1, pads(self.device))
 
     def batch(self, examples: Sequence[Example]) -> MicroBatch:
-        return MicroBatch(examples, self.device, self.architecture.config.pad_token_id or 0)
+        return MicroBatch(examples, self.device, self.architecture.config.pad_token_id or 0, self.architecture.prompt)
 
     def forward(self, batch: MicroBatch, cache: FrozenCache | None = None) -> torch.Tensor:
         """What the final linear layer reads: [rows, features] to classify, and [tokens, hidden] to generate.
@@ -93,7 +101,7 @@ class Backbone:
         if self.architecture.head_only:
             return torch.cat(self._frozen_rows(batch, cache))
         if stack is None:
-            return self.stock(batch.examples[0]).logits
+            return self._stock_features(batch.examples[0])
         if cache is None or self._lowest == 0:
             with torch.set_grad_enabled(self.own is not None and torch.is_grad_enabled()):
                 hidden = self._layers(stack, range(self._lowest), stack.embed(batch), batch)
@@ -112,6 +120,16 @@ class Backbone:
         ids = batch.ids[None]
         return (self.model if model is None else model)(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
 
+    def _stock_features(self, example: Example) -> torch.Tensor:
+        """[1, features], for a classifier."""
+        prompt = self.architecture.prompt
+        if prompt is None or self.word_rows is None:
+            return self.stock(example).logits
+        seen: list[torch.Tensor] = []
+        with self.word_rows.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            self.stock(example)
+        return seen[0][:, prompt.position(example.ids)]
+
     @cached_property
     def stock_arguments(self) -> frozenset[str]:
         return frozenset(inspect.signature(self.model.forward).parameters)
@@ -119,6 +137,10 @@ class Backbone:
     @cached_property
     def probe(self) -> list[Example]:
         """Public text, as examples."""
+        if self.architecture.prompt:
+            pairs = PROBE_TEXTS[::-1] if len(self.architecture.prompt.blanks) > 1 else [None] * len(PROBE_TEXTS)
+            records = [Record(row, str(row), text, pairs[row]) for row, text in enumerate(PROBE_TEXTS)]
+            return self.architecture.encoder(Training(max_length=self.architecture.longest_input)).prompts(records)
         encoded = self.architecture.tokenizer(list(PROBE_TEXTS))["input_ids"]
         return [Example(Record(row, str(row)), tuple(ids[:64])) for row, ids in enumerate(encoded)]
 
@@ -158,7 +180,7 @@ class Backbone:
     def _compute_frozen(self, batch: MicroBatch) -> Sequence[torch.Tensor]:
         stack = self.stack
         if stack is None:
-            return [self.stock(example).logits for example in batch.examples]
+            return [self._stock_features(example) for example in batch.examples]
         if self.architecture.head_only:
             return self._whole(stack, batch).split(1)
         hidden = self._layers(stack, range(self._lowest), stack.embed(batch), batch)
@@ -168,15 +190,33 @@ class Backbone:
         return stack.finish(self._layers(stack, range(stack.depth), stack.embed(batch), batch))
 
     @torch.no_grad()
+    def _scores_words_by_rows(self, rows: WordRows) -> bool:
+        """Some models scale their output layer's result, add to it, or use its weights without calling it. Stock code
+        would then give other probabilities than were trained."""
+        example, prompt = self.probe[0], self.architecture.prompt
+        assert prompt is not None
+        try:
+            theirs = self.stock(example).logits[:, prompt.position(example.ids)].float()
+            ours = rows.capped(rows(self._stock_features(example))).float()
+            return self._close(ours, theirs)
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, IndexError):
+            return False
+
+    @torch.no_grad()
     def _agrees_with_stock(self) -> bool:
         """A configuration may switch on something that the fast path lacks. Compare the two on public text."""
         assert self.stack is not None
         example = self.probe[0]
         ours = self._whole(self.stack, self.batch([example])).float()
         if self.architecture.head:
-            theirs = self.stock(example).logits.float()
+            theirs = self._stock_features(example).float()
         else:
             theirs = self.stock(example, self.model.base_model).last_hidden_state[0].float()
+        return self._close(ours, theirs)
+
+    def _close(self, ours: torch.Tensor, theirs: torch.Tensor) -> bool:
         tolerance = 1e-3 if self.dtype == torch.float32 else 0.1
         return bool((ours - theirs).norm() <= tolerance * theirs.norm())
 

@@ -30,10 +30,12 @@ class Classifier:
     The adapters' gradient grows with the head's weights, and would soon crowd the head out of the clipping norm. So
     under DP-SGD it is multiplied by a factor that holds their shares steady. The factor comes from public text and
     the current weights, and is the same for every unit.
+
+    Under label words the head is a change, and the model's own scores for the words are added to what it gives.
     """
 
     def __init__(self, backbone: Backbone, recipe: Recipe, centre: Centre | None = None) -> None:
-        self._backbone = backbone
+        self._backbone, self._own = backbone, backbone.word_rows
         self._multi_label = backbone.architecture.task == "multi-label"
         self._slots = [slot for slot in backbone.architecture.slots if slot.kind == "head"]
         self._weights = [recipe.training.class_weights.get(label, 1.0) for label in recipe.labels]
@@ -58,14 +60,20 @@ class Classifier:
         return 1.0 if label is None else self._weights[label] / max(self._weights)
 
     def logits(self, flat: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
-        return self.basis.inputs(features) @ self.basis.matrix(flat).to(features).T
+        return self._with_own(self.basis.inputs(features) @ self.basis.matrix(flat).to(features).T, features)
+
+    def _with_own(self, scores: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
+        """From the head's scores to the logits."""
+        return self._own.capped(scores + self._own(features)) if self._own else scores
 
     def head_gradient(
         self, matrix: torch.Tensor, features: torch.Tensor, examples: Sequence[Example]
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Each row's gradient by the basis's `matrix`, as the two factors of an outer product."""
         inputs = self.basis.inputs(features)
-        return self._errors(inputs @ matrix.T, examples), inputs
+        logits = self._with_own(inputs @ matrix.T, features)
+        errors = self._errors(logits, examples)
+        return errors * self._own.slope(logits) if self._own else errors, inputs
 
     def _errors(self, logits: torch.Tensor, examples: Sequence[Example]) -> torch.Tensor:
         """The gradient of each row's loss by its logits. Here multi-label class weights apply."""
@@ -91,20 +99,31 @@ class Classifier:
         self, flat: torch.Tensor, batch: MicroBatch, shares: list[float], into: RowGradients, cache: FrozenCache | None
     ) -> None:
         """Write the gradient of each row's loss, times its share, into that row of `into`."""
-        inputs, matrix = self._inputs(batch, cache, self.basis), self.basis.matrix(flat)
+        features, matrix = self._backbone.forward(batch, cache).float(), self.basis.matrix(flat)
         with self._in_fp32():
-            logits = (inputs.detach() @ matrix.T).requires_grad_()
-            (errors,) = torch.autograd.grad(self.losses(logits, batch, weighted=True), logits, batch.tensor(shares))
+            inputs = self.basis.inputs(features)
+            scores = (inputs.detach() @ matrix.T).requires_grad_()
+            losses = self.losses(self._with_own(scores, features.detach()), batch, weighted=True)
+            (errors,) = torch.autograd.grad(losses, scores, batch.tensor(shares))
             for slot, columns in zip(self._slots, inputs.detach().split(self._slots[0].shape[1], dim=1), strict=True):
                 into.add_products(slot, errors, columns)
-            upstream = errors @ matrix * self.adapter_factor(flat)
+            factor = self.adapter_factor(flat)
+            outputs, upstream = [inputs], [errors @ matrix * factor]
+            if self._own:
+                outputs.append(self._own(features))
+                upstream.append(errors * factor)
         if inputs.requires_grad:
-            inputs.backward(upstream)
+            torch.autograd.backward(outputs, upstream)
 
     def adapter_factor(self, flat: torch.Tensor) -> torch.Tensor | float:
         if self._response is None:
             return 1.0
-        typical_row = view(flat, self._slots[0]).square().sum(1).mean().sqrt()
+        rows = view(flat, self._slots[0])
+        if self._own:
+            # What the words' rows have in common cancels in the softmax.
+            own = self._own.weight.to(rows)
+            rows = rows + (own - own.mean(0)) * self.basis.spread.to(rows)
+        typical_row = rows.square().sum(1).mean().sqrt()
         return _ADAPTERS / (self._response * typical_row).clamp(min=1e-6)
 
     def _measure_response(self, basis: HeadBasis) -> float:
@@ -118,14 +137,14 @@ class Classifier:
                 backbone.context.gradients = into = RowGradients(
                     flat.new_empty(1, len(flat)), batch.runs, defaultdict(lambda: 1.0)
                 )
-                inputs = self._inputs(batch, None, basis)
+                inputs = self._inputs(batch, basis)
                 row = torch.randn(inputs.shape, generator=generator)
                 inputs.backward((row / row.norm()).to(backbone.device))
                 squares += into.finish(architecture.slots).square().sum().item()
         return (squares / len(backbone.probe)) ** 0.5
 
-    def _inputs(self, batch: MicroBatch, cache: FrozenCache | None, basis: HeadBasis) -> torch.Tensor:
-        features = self._backbone.forward(batch, cache).float()
+    def _inputs(self, batch: MicroBatch, basis: HeadBasis) -> torch.Tensor:
+        features = self._backbone.forward(batch).float()
         with self._in_fp32():
             return basis.inputs(features)
 

@@ -5,13 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from transformers import (
     MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForMaskedLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
 )
@@ -19,6 +20,9 @@ from transformers.utils import logging
 
 from silotune.errors import InputError
 from silotune.schema.columns import Task
+
+Form = Task | Literal["fill-mask"]
+"""What a checkpoint is loaded to do, which decides the layers on top of it."""
 
 # While it loads a model, the library turns weight tying off and changes the default dtype, for the whole process. Two
 # loads that overlap would each restore what the other had set, and spoil every later one.
@@ -87,16 +91,21 @@ def load_config(source: str, task: Task, labels: int) -> Any:
     return config
 
 
-def skeleton(source: str, config: Any, task: Task) -> torch.nn.Module:
+def is_masked(config: Any) -> bool:
+    """Whether the model learnt to fill in masks, rather than to continue a text."""
+    return type(config) in MODEL_FOR_MASKED_LM_MAPPING and not config.to_dict().get("is_decoder")
+
+
+def skeleton(source: str, config: Any, form: Form) -> torch.nn.Module:
     """The model's modules and shapes, with no weights."""
-    with loading(source, f"a {task} form"), torch.device("meta"):
-        return _auto_class(task).from_config(config, trust_remote_code=False)
+    with loading(source, f"a {form} form"), torch.device("meta"):
+        return _auto_class(form).from_config(config, trust_remote_code=False)
 
 
-def load_model(source: str, config: Any, task: Task, dtype: torch.dtype, **options: Any) -> tuple[Any, set[str]]:
+def load_model(source: str, config: Any, form: Form, dtype: torch.dtype, **options: Any) -> tuple[Any, set[str]]:
     """The frozen model, and the names of the weights that the checkpoint did not supply."""
     with loading(source, "the weights"):
-        model, report = _auto_class(task).from_pretrained(
+        model, report = _auto_class(form).from_pretrained(
             source,
             config=config,
             dtype=dtype,
@@ -144,5 +153,7 @@ def longest_input(model: Any, tokenizer: Any) -> int:
     return min(positions(model), tokenizer.model_max_length)
 
 
-def _auto_class(task: Task) -> Any:
-    return AutoModelForCausalLM if task == "generation" else AutoModelForSequenceClassification
+def _auto_class(form: Form) -> Any:
+    if form == "fill-mask":
+        return AutoModelForMaskedLM
+    return AutoModelForCausalLM if form == "generation" else AutoModelForSequenceClassification

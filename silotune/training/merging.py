@@ -1,6 +1,7 @@
 """A whole model with the adapter folded in, which transformers loads without PEFT."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers.pytorch_utils import Conv1D
@@ -21,14 +22,27 @@ def save_merged(folder: Path, recipe: Recipe, weights: Weights) -> None:
         change = torch.from_numpy(weights[f"{name}.lora_B.weight"] @ weights[f"{name}.lora_A.weight"])
         module.weight.add_(change.T if isinstance(module, Conv1D) else change, alpha=architecture.scaling)
     for slot in architecture.slots:
-        if slot.kind == "head":
+        if slot.kind == "head" and architecture.prompt:
+            _untie(model)
+            model.get_submodule(slot.module).weight[architecture.prompt.words] += torch.from_numpy(weights[slot.name])
+        elif slot.kind == "head":
             model.get_parameter(slot.name).copy_(torch.from_numpy(weights[slot.name]))
         elif slot.kind == "change":
             model.get_parameter(slot.name).add_(torch.from_numpy(weights[slot.name]))
-    if recipe.labels:
+    if recipe.labels and not recipe.label_words:
         model.config.id2label = dict(enumerate(recipe.labels))
         model.config.label2id = {label: index for index, label in enumerate(recipe.labels)}
         model.config.problem_type = f"{'multi' if recipe.task == 'multi-label' else 'single'}_label_classification"
     with hub.quiet():
         model.save_pretrained(folder)
     save_tokenizer(folder, architecture, recipe.training)
+
+
+def _untie(model: Any) -> None:
+    """Or a change to the output layer would change the embeddings too. The one switch also unties the biases."""
+    own = dict(model.named_parameters())
+    for name, parameter in list(model.named_parameters(remove_duplicate=False)):
+        if name not in own:
+            module, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(module), attribute, torch.nn.Parameter(parameter.clone(), requires_grad=False))
+    model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False

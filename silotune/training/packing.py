@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from silotune.data.prompt import Prompt
 from silotune.data.record import Example
 from silotune.training.hardware import to_device
 
@@ -31,12 +32,14 @@ class MicroBatch:
     """On a CPU each length is a run of its own, so no token is padding. A GPU gains more from fewer kernels than
     it loses to padding, and gets a single run."""
 
-    def __init__(self, examples: Sequence[Example], device: torch.device, pad_id: int) -> None:
+    def __init__(
+        self, examples: Sequence[Example], device: torch.device, pad_id: int, prompt: Prompt | None = None
+    ) -> None:
         self.examples = examples
         self.device = device
         self.memo: dict[str, Any] = {}
         """Values that every layer needs and the first one computes."""
-        self._pad_id = pad_id
+        self._pad_id, self._prompt = pad_id, prompt
         self.lengths = [len(example.ids) for example in examples]
         self.widths = [max(self.lengths)] * len(examples) if pads(device) else self.lengths
         self.starts = [0, *accumulate(self.widths)][:-1]
@@ -70,6 +73,13 @@ class MicroBatch:
         """Where each row's last token lies that is not the padding token, which is the one that transformers pools."""
         ends = [next((i for i in range(len(e.ids))[::-1] if e.ids[i] != self._pad_id), 0) for e in self.examples]
         return self.tensor([start + end for start, end in zip(self.starts, ends, strict=True)])
+
+    def read_at(self, *, causal: bool) -> torch.Tensor:
+        """Where the one token of each row lies that a classifier reads."""
+        if self._prompt is None:
+            return self.lasts if causal else self.firsts
+        places = (self._prompt.position(example.ids) for example in self.examples)
+        return self.tensor([start + place for start, place in zip(self.starts, places, strict=True)])
 
     def blocks(self, values: torch.Tensor) -> list[torch.Tensor]:
         """[tokens, ...] as one [rows, width, ...] view for each run."""

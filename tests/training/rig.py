@@ -13,7 +13,7 @@ from silotune.schema.run import AdapterInfo
 from silotune.schema.settings import Compute
 from silotune.schema.spec import Recipe
 from silotune.training.adapter import save_adapter
-from silotune.training.architecture import Architecture
+from silotune.training.architecture import WORD_CHANGES, Architecture
 from silotune.training.backbone import Backbone
 from silotune.training.learner import Learner, group_units
 from silotune.training.weights import flatten, initial_weights, unflatten
@@ -70,7 +70,9 @@ def gradients(learner, units):
 def stock_model(learner, folder, **options):
     """The same weights, saved as an adapter and loaded by PEFT."""
     save_adapter(folder, AdapterInfo(recipe=learner.recipe, columns=Columns()), weights(learner))
-    if learner.recipe.task == "generation":
+    if learner.architecture.form == "fill-mask":
+        base = transformers.AutoModelForMaskedLM.from_pretrained(learner.recipe.model, **options)
+    elif learner.architecture.form == "generation":
         base = transformers.AutoModelForCausalLM.from_pretrained(learner.recipe.model, **options)
     else:
         pad = learner.architecture.config.pad_token_id
@@ -85,11 +87,12 @@ def _parameter(model, slot):
     def plain(name):
         return name.removeprefix("base_model.model.").replace(".modules_to_save", "").replace(".default", "")
 
-    (found,) = (p for name, p in model.named_parameters() if plain(name) == slot.name and p.requires_grad)
+    saved = slot.name.replace(WORD_CHANGES, "lora_A.weight")
+    (found,) = (p for name, p in model.named_parameters() if plain(name) == saved and p.requires_grad)
     return found
 
 
-def stock_loss(model, example):
+def stock_loss(model, example, prompt=None):
     ids, record = torch.tensor([example.ids]), example.record
     types = {"token_type_ids": torch.tensor([example.type_ids])} if example.type_ids else {}
     if example.targets:
@@ -97,6 +100,8 @@ def stock_loss(model, example):
         labels[0, list(example.targets)] = ids[0, list(example.targets)]
         return torch.nn.functional.cross_entropy(model(input_ids=ids).logits[0, :-1], labels[0, 1:])
     logits = model(input_ids=ids, **types).logits[0]
+    if prompt:
+        logits = logits[-1 if prompt.mask is None else example.ids.index(prompt.mask), prompt.words]
     if record.flags:
         flags = torch.tensor(record.flags).float()
         return torch.nn.functional.binary_cross_entropy_with_logits(
@@ -110,7 +115,7 @@ def reference(learner, units, folder, **options):
     model, parameters = stock_model(learner, folder, **options)
     rows = []
     for unit in units:
-        loss = sum(stock_loss(model, example) for example in unit) / len(unit)
+        loss = sum(stock_loss(model, example, learner.architecture.prompt) for example in unit) / len(unit)
         found = torch.autograd.grad(loss, list(parameters.values()))
         rows.append(in_trainer_coordinates(learner, dict(zip(parameters, found, strict=True))))
     return torch.stack(rows)

@@ -26,10 +26,10 @@ class Stack(Protocol):
         """From the last layer's output to the input of the final linear layer."""
 
 
-def stack_for(model: Any, mean_pooling: bool) -> Stack | None:
+def stack_for(model: Any, mean_pooling: bool, fills_masks: bool) -> Stack | None:
     family = model.config.model_type
     if family in ENCODERS:
-        return BertStack(model, mean_pooling)
+        return BertStack(model, mean_pooling, fills_masks)
     if family in ("llama", "mistral", "qwen2", "qwen3"):
         return LlamaStack(model)
     return Gpt2Stack(model) if family == "gpt2" else None

@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 import torch
-from torch.nn.functional import layer_norm, linear
+from torch.nn.functional import gelu, layer_norm, linear
 
 from silotune.training.packing import MicroBatch
 from silotune.training.stacks.attention import attend
@@ -21,6 +21,8 @@ class Names:
 
     layers: str
     dense: str
+    transform: tuple[str | Callable[[torch.Tensor], torch.Tensor], ...]
+    """The steps between the last layer and the output layer of the masked language model."""
     squash: Callable[[torch.Tensor], torch.Tensor] = torch.tanh
     positions_follow_padding: bool = False
     query: str = "attention.self.query"
@@ -34,14 +36,20 @@ class Names:
     second_norm: str = "output.LayerNorm"
 
 
-_ROBERTA = Names("roberta.encoder.layer", "classifier.dense", positions_follow_padding=True)
+_ROBERTA = Names(
+    "roberta.encoder.layer",
+    "classifier.dense",
+    ("lm_head.dense", gelu, "lm_head.layer_norm"),
+    positions_follow_padding=True,
+)
 ENCODERS = {
-    "bert": Names("bert.encoder.layer", "bert.pooler.dense"),
+    "bert": Names("bert.encoder.layer", "bert.pooler.dense", ("cls.predictions.transform",)),
     "roberta": _ROBERTA,
     "xlm-roberta": _ROBERTA,
     "distilbert": Names(
         "distilbert.transformer.layer",
         "pre_classifier",
+        ("vocab_transform", "activation", "vocab_layer_norm"),
         torch.relu,
         query="attention.q_lin",
         key="attention.k_lin",
@@ -57,10 +65,12 @@ ENCODERS = {
 
 
 class BertStack:
-    def __init__(self, model: Any, mean_pooling: bool) -> None:
+    def __init__(self, model: Any, mean_pooling: bool, fills_masks: bool) -> None:
         self._names = names = ENCODERS[model.config.model_type]
         self._layers = attrgetter(names.layers)(model)
-        self._dense = attrgetter(names.dense)(model)
+        self._dense = None if fills_masks else attrgetter(names.dense)(model)
+        steps = names.transform if fills_masks else ()
+        self._transform = [attrgetter(step)(model) if isinstance(step, str) else step for step in steps]
         self._embeddings = model.base_model.embeddings
         self._heads = model.config.num_attention_heads
         self._first_position = model.config.pad_token_id + 1 if names.positions_follow_padding else 0
@@ -79,7 +89,7 @@ class BertStack:
         def part(name: str) -> Any:
             return attrgetter(name)(self._layers[index])
 
-        kept = hidden[batch.firsts] if pool else hidden
+        kept = hidden[batch.read_at(causal=False)] if pool else hidden
         if pool and self._mean_pooling:
             # What the last layer computes once `pooling.py` has made it a pooling layer, without its matrix products.
             pooled = kept + MEAN_GAIN * _mean(hidden, batch)
@@ -94,6 +104,10 @@ class BertStack:
         return part(names.second_norm)(part(names.down)(part(names.activation)(part(names.up)(kept))) + kept)
 
     def finish(self, hidden: torch.Tensor) -> torch.Tensor:
+        if self._dense is None:
+            for step in self._transform:
+                hidden = step(hidden)
+            return hidden
         return self._names.squash(linear(hidden.float(), self._dense.weight.float(), self._dense.bias.float()))
 
 

@@ -33,7 +33,8 @@ class LlamaStack:
         window = getattr(attention, "sliding_window", self._window)
         attended = attend(query, key, value, batch, attention.scaling, causal=True, window=window)
         if pool:
-            hidden, attended = hidden[batch.lasts], attended[batch.lasts]
+            read = batch.read_at(causal=True)
+            hidden, attended = hidden[read], attended[read]
         hidden = hidden + attention.o_proj(attended)
         return hidden + layer.mlp(_norm(layer.post_attention_layernorm, hidden))
 
