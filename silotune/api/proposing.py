@@ -23,6 +23,10 @@ _EPSILON = 2.0
 _HOLDOUT = 0.2
 _LEAST_TO_HOLD_OUT = 20
 _FEW_UNITS = 500
+_SHARING = (
+    "Each site adds only a share of the noise, which trains a better model. Its epsilon then ASSUMES that at most one "
+    "other site is dishonest and helps the server. `silotune plan` also shows the larger epsilon that holds if all do."
+)
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,11 @@ def _lines(proposal: Proposal, model: str | None, folder: Path, *, task_given: b
     if not any(site.guess.columns.unit for site in proposal.sites):
         yield from _comment("Each row is protected on its own. If a patient can have several, name their id:")
         yield '# unit = "patient_id"'
+    if _shares_noise(proposal):
+        yield "\n[privacy]"
+        yield from _comment(f"{_SHARING} To trust no other site, remove these two lines.")
+        yield 'mechanism = "shared-noise"'
+        yield "dishonest_sites = 1"
     if proposal.task == "generation":
         yield "\n[training]"
         yield from _comment("Under noise, generation learns little at the default rate.")
@@ -128,6 +137,11 @@ def _units(site: ProposedSite) -> int:
     return site.check.units.count if site.check.units else site.check.records
 
 
+def _shares_noise(proposal: Proposal) -> bool:
+    """With two sites, the one other may be the dishonest one."""
+    return len(proposal.sites) >= 3
+
+
 def _holds_out(proposal: Proposal) -> bool:
     return all(not site.files.test and _units(site) >= _LEAST_TO_HOLD_OUT for site in proposal.sites)
 
@@ -148,6 +162,8 @@ def _guesses(proposal: Proposal, *, task_given: bool) -> Iterator[str]:
         yield f"site {site.files.name} trains on {Path(site.files.train).name!r} at epsilon {_EPSILON:g}{held}"
     if _holds_out(proposal):
         yield f"holdout = {_HOLDOUT}: no site has a held-out file"
+    if _shares_noise(proposal):
+        yield f'privacy.mechanism = "shared-noise": there are {len(proposal.sites)} sites. {_SHARING}'
 
 
 def _warnings(proposal: Proposal) -> Iterator[str]:

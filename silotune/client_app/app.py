@@ -1,7 +1,6 @@
 """The ClientApp. A node names its site file with `--node-config 'site="/path/site.toml"'`."""
 
 import logging
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from flwr.clientapp import ClientApp
 from pydantic import BaseModel, Field
 
 from silotune import __version__
+from silotune.client_app.engine import in_simulation_engine
 from silotune.client_app.handler import RequestHandler
 from silotune.client_app.replies import Result, build_reply, refusal, unlogged
 from silotune.errors import RefusalError, SilotuneError
@@ -104,15 +104,8 @@ def _read(message: Message) -> tuple[Request, Weights]:
 def _site_file(message: Message, context: Context) -> Path:
     if "site" in context.node_config:
         return Path(str(context.node_config["site"]))
-    if _in_simulation_engine() and (simulated := _read(message)[0].simulated_site):
+    if in_simulation_engine() and (simulated := _read(message)[0].simulated_site):
         return Path(simulated)
     raise RefusalError(
         "site_file", "This node has no site file. Start it with --node-config 'site=\"/path/site.toml\"'."
     )
-
-
-def _in_simulation_engine() -> bool:
-    """Flower's engine runs ClientApps in Ray actors, on the operator's own files. A real SuperNode never does, even
-    if it was given a `partition-id`."""
-    ray = sys.modules.get("ray")
-    return ray is not None and ray.is_initialized() and ray.get_runtime_context().get_actor_id() is not None

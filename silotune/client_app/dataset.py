@@ -5,9 +5,11 @@ import logging
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
+from silotune.client_app.engine import in_simulation_engine
 from silotune.data.canaries import in_tokens, make_canaries, planted_records
 from silotune.data.readers.limits import UNLIMITED
 from silotune.data.readers.table import locate, read_table
@@ -70,6 +72,8 @@ class LocalDataset:
         return digest.hexdigest()
 
     def cache(self, compute: Compute) -> FrozenCache:
+        if in_simulation_engine():
+            return _engine_cache(self._architecture, compute)
         return shared_cache(self._architecture, compute) or _keep("frozen", lambda: FrozenCache(compute.cache_mb))
 
     def answers(self) -> AnswerCache:
@@ -111,6 +115,12 @@ class LocalDataset:
         if found.problems:
             log.warning("%d unusable rows count as zero. `silotune site check` shows them.", len(found.problems))
         return {record.row: record for record in found.records}
+
+
+@lru_cache(maxsize=1)
+def _engine_cache(architecture: Architecture, compute: Compute) -> FrozenCache:
+    """One for all the sites that a worker serves. Without it, every round on the head would run the whole model."""
+    return FrozenCache(compute.cache_mb)
 
 
 def _keep(key: Hashable, make: Callable[[], Value]) -> Value:

@@ -28,7 +28,7 @@ from silotune.privacy.ledger import Job
 from silotune.privacy.lifetime import lifetime_statement
 from silotune.privacy.mechanisms import mechanism_of
 from silotune.privacy.outbound_log import OutboundLog
-from silotune.privacy.plan import GRID
+from silotune.privacy.plan import GRID, VARIANCE
 from silotune.privacy.policy import admit, score_policy
 from silotune.privacy.secure_sum import Masks, pinned
 from silotune.privacy.stages import stage_of
@@ -158,7 +158,7 @@ class RequestHandler:
         request, terms = self._request, None
         if stage := stage_of(request):
             layout = [(slot.name, slot.shape) for slot in trained_slots(self._architecture, self._spec, stage)]
-            terms = {"kind": stage, "layout": layout, "variance": 1, "grid": GRID}
+            terms = {"kind": stage, "layout": layout, "variance": VARIANCE, "grid": GRID}
         return Masks.of(request, digest_of(weights), self._site, self._key, terms)
 
     def _masked(self, update: Weights, masks: Masks | None) -> Weights:

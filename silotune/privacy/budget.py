@@ -1,6 +1,5 @@
 """One job's claim on a site's budget: where the site file, the calibration and the ledger meet."""
 
-import math
 from dataclasses import replace
 from functools import partial
 from typing import get_args
@@ -15,6 +14,7 @@ from silotune.privacy.plan import Plan
 from silotune.privacy.policy import score_policy
 from silotune.privacy.schedule import Kind, Schedule
 from silotune.privacy.stages import stage_plans
+from silotune.privacy.statement import rounded_up
 from silotune.schema.messages import Account, Event
 from silotune.schema.settings import Stage
 from silotune.schema.site import Site
@@ -150,6 +150,4 @@ def _if_all_collude(spec: JobSpec, schedule: Schedule) -> float:
     events = _at_most(spec, schedule)
     if not any(event.dishonest_sites for event in events):
         return schedule.epsilon
-    return max(
-        schedule.epsilon, math.ceil(100 * exact.epsilon_of([e.if_all_collude for e in events], schedule.delta)) / 100
-    )
+    return max(schedule.epsilon, rounded_up(exact.epsilon_of([e.if_all_collude for e in events], schedule.delta)))

@@ -14,6 +14,7 @@ from silotune.privacy.schedule import Kind, Schedule
 from silotune.schema.messages import Event
 
 MIN_NOISE, MAX_NOISE = 0.05, 1e4
+_LEAST_EPSILON = 0.005
 # A nearly spent lifetime could admit any job under enough noise, and would lose its remainder to a useless model.
 _MAX_EXTRA_NOISE = 2.0
 _AFFORDABLE_AT_FLOOR = 0.25
@@ -39,6 +40,8 @@ def calibrate(epsilon: float, delta: float, demands: tuple[Demand, ...], noise_f
 
     The accounting is exact unless feedback may lower the noise of subsampled releases, which takes a Rényi filter.
     """
+    if epsilon < _LEAST_EPSILON:
+        raise _unreachable(epsilon, delta)
     sampled = [demand for demand in demands if demand.sample_rate < 1]
     if sampled and (noise_floor < 1 or delta < exact.LEAST_DELTA):
         schedule = _filtered(epsilon, delta, demands, noise_floor)

@@ -18,8 +18,8 @@ from silotune.schema.messages import Event
 
 LEAST_DELTA = 1e-10
 """Below this, the rounding in a composition of distributions is no longer negligible."""
-MARGIN = 1e-6
-"""A calibration stays this far inside its bound, which covers the tolerance of the library's searches."""
+MARGIN = 2e-3
+"""A calibration leaves this share of epsilon unused, so that an accountant with a coarser grid confirms it too."""
 
 
 def precision(events: Iterable[Event]) -> float:
@@ -28,7 +28,7 @@ def precision(events: Iterable[Event]) -> float:
 
 def total_precision(epsilon: float, delta: float) -> float:
     """That of the one Gaussian release which spends this budget."""
-    return (1 - MARGIN) / get_sigma_gaussian(epsilon, delta) ** 2
+    return get_sigma_gaussian(epsilon * (1 - MARGIN), delta) ** -2
 
 
 def epsilon_of(events: Iterable[Event], delta: float) -> float:

@@ -12,6 +12,8 @@ from silotune.schema.messages import Event
 
 Row = TypeVar("Row")
 
+VARIANCE = 1
+"""Of the noise in `Plan.on_grid`. Sites with different budgets scale their sums instead, so their shares are equal."""
 GRID = 1024
 """Points of a release's grid in one deviation of its noise."""
 

@@ -52,3 +52,9 @@ def shared_lines(shared: list[SharedRecords]) -> list[str]:
 def shown(bound: float) -> str:
     """Short where that is exact. A bound is never rounded down."""
     return f"{bound:g}" if float(f"{bound:g}") >= bound * (1 - 1e-15) else repr(bound)
+
+
+def rounded_up(epsilon: float) -> float:
+    """A computed bound, made short enough to show."""
+    scale = 100 if epsilon >= 1 else 1000
+    return math.ceil(scale * epsilon) / scale

@@ -2,9 +2,9 @@
 
 import math
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, TypeAdapter, field_validator, model_validator
 
 from silotune.io.files import full_path
 from silotune.schema.audit import Canaries
@@ -32,6 +32,11 @@ class Population(Strict):
     epsilon_if_all_collude: Epsilon | None = added(
         None, "With `dishonest_sites`: a second lifetime budget, which holds whatever the other sites do."
     )
+
+    @field_validator("epsilon", mode="plain")
+    @classmethod
+    def _one_error_for_a_number(cls, given: Any) -> Any:
+        return given if given == "unlimited" else TypeAdapter(Epsilon).validate_python(given, strict=True)
 
     @property
     def lifetime_epsilon(self) -> float:

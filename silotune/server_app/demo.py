@@ -9,7 +9,6 @@ _JOB = f"""\
 model = "sentence-transformers/all-MiniLM-L6-v2"
 task = "classification"
 labels = {list(LABELS)}
-rounds = 6
 validation = "validation.csv"
 
 [data]
@@ -17,12 +16,9 @@ text = "{{note}}"
 label = "triage"
 unit = "patient_id"
 
-[lora]
-layers = 1
-
-[training]
-learning_rate = 0.006
-head_learning_rate = 0.8
+# Each clinic adds a share of the noise. That assumes that at most one other clinic is dishonest.
+[privacy]
+mechanism = "shared-noise"
 """
 
 _SITE = """

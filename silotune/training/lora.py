@@ -58,6 +58,8 @@ class AdapterContext:
     def __init__(self, device: torch.device) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
         self.gradients: RowGradients | None = None
+        self.bases: dict[str, torch.Tensor] = {}
+        """By B's name: rows that stand in for B in the gradient of A, which is then the projection on them."""
         self.anchor = torch.zeros((), device=device, requires_grad=True)
         """Makes autograd visit the lowest adapters, whose inputs need no gradient."""
 
@@ -113,7 +115,8 @@ class _Lora(torch.autograd.Function):
         upstream = upstream.contiguous()
         back = linear(upstream, tensors[layer.b.name])
         gradients.add_products(layer.b, low, upstream, layer.scaling)
-        gradients.add_products(layer.a, back, inputs, layer.scaling)
+        basis = layer.context.bases.get(layer.b.name)
+        gradients.add_products(layer.a, back if basis is None else linear(upstream, basis), inputs, layer.scaling)
         if not ctx.needs_input_grad[0]:
             return None, None, None
         downstream = upstream @ layer.dense_weight(upstream.dtype)

@@ -1,6 +1,7 @@
 """The one sum that a site makes in a round of each stage. Every unit gives one vector, which the plan clips once."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import groupby
 
@@ -16,6 +17,7 @@ from silotune.training.classifier import Classifier
 from silotune.training.features import Features
 from silotune.training.head_basis import Centre
 from silotune.training.learner import Learner, Unit
+from silotune.training.projection import projecting
 from silotune.training.trainer import batch_total
 from silotune.training.weights import flatten
 
@@ -69,7 +71,8 @@ def stage_total(
     architecture, sample = learner.architecture, plan.sample(units)
     flat = learner.objective.enter(flatten(architecture, weights))
     if stage == "adapters":
-        total = batch_total(learner, flat.to(learner.backbone.device), sample, plan).cpu()
+        with projecting(learner.backbone, weights) if spec.projects else nullcontext():
+            total = batch_total(learner, flat.to(learner.backbone.device), sample, plan).cpu()
         return torch.cat([total[slot.span] for slot in trained_slots(architecture, spec, stage)])
     classifier, features = learner.objective, Features(learner, weights)
     assert isinstance(classifier, Classifier)

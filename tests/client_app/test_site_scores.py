@@ -2,26 +2,18 @@
 
 import json
 
-import dp_accounting
 import pytest
 
 from silotune import InputError
 from silotune.eval import evaluator as evaluator
 from silotune.protocol import wire
-from silotune.schema.messages import Reply
+from silotune.schema.messages import Event, Reply
 from tests import jobs
 from tests.client_app.test_site import MARKER, Operator
+from tests.privacy.independent import epsilon_between
 
 NOISY = {"evaluation": "noisy"}
 ANSWERS = {"prompt": "{note}", "response": "{triage}", "text": None, "label": None}
-
-
-def epsilon(events, order):
-    accountant = dp_accounting.rdp.RdpAccountant([order])
-    for event in events:
-        gaussian = dp_accounting.GaussianDpEvent(event["noise_multiplier"])
-        accountant.compose(dp_accounting.PoissonSampledDpEvent(event["sample_rate"], gaussian), event["steps"])
-    return accountant.get_epsilon(1e-5)
 
 
 @pytest.mark.parametrize("feedback", [None, {"threshold": 2.0, "source": "sites", "factor": 0.6}])
@@ -36,7 +28,7 @@ def test_noisy_scores_and_training_share_one_budget(tmp_path, model_of, feedback
     assert charged == sum(answer.kind == "evaluated" for answer in answers) >= summary["rounds"]
     assert "refused" not in {answer.kind for answer in answers}
     assert (site["steps"] < 12) == bool(feedback)
-    assert (1.0 if feedback else 1.99) < epsilon(site["privacy"]["events"], site["privacy"]["order"]) <= 2.0
+    assert (1.0 if feedback else 1.98) < epsilon_between([Event(**e) for e in site["privacy"]["events"]])[0] <= 2.0
     assert site["metrics"]["noise"] > 0
     assert not any("are exact" in caveat for caveat in summary["caveats"])
 

@@ -183,7 +183,8 @@ def test_an_interrupted_run_resumes(release, command, name):
 
 def test_the_later_defaults_reach_a_new_run(release, later_defaults):
     job = silotune.load_job(release.restore("begun", "minimal") / "job.toml")
-    assert (job.rounds, job.lora.rank, job.training.local_steps) == (13, 5, 3)
+    assert (job.rounds, job.lora.rank, job.training.local_steps) == (41, 5, 1)
+    assert silotune.load_job(release.live / "minimal/job.toml", overrides=["rounds=2"]).training.local_steps == 3
 
 
 @pytest.mark.parametrize("name", RUNS)

@@ -13,11 +13,16 @@ import silotune
 from silotune.privacy.ledger import count_charges
 from silotune.privacy.outbound_log import OutboundLog
 from tests.deploy.cluster import NGINX, Cluster, free_port, until
+from tests.privacy.independent import epsilon_between
 
 pytestmark = [pytest.mark.faults, pytest.mark.skipif(not NGINX, reason="nginx is not installed")]
 
 NAMES = ("north", "south", "east", "west")
-POLICY = ("populations.patients.epsilon=200.0", 'policy.mechanisms=["dp-sgd", "none"]')
+POLICY = (
+    "populations.patients.epsilon=200.0",
+    "populations.patients.dishonest_sites=1",
+    'policy.mechanisms=["dp-sgd", "shared-noise", "none"]',
+)
 STEPS = 8
 
 
@@ -98,6 +103,30 @@ def test_a_stopped_run_exits_with_1_and_resumes(running, command):
     assert (code, "has stopped" in error) == (1, True)
     running.federation.resume(run)
     assert sum(map(bool, finish(running, run))) <= 1
+
+
+def test_shared_noise_survives_a_killed_site_and_another_accountant_confirms_the_ledgers(running):
+    until(lambda: running.online() == set(NAMES))
+    before, shared = charges(running, "north"), {"mechanism": "shared-noise"}
+    job = running.job(NAMES, rounds=15, training=None, privacy=shared, stages={"adapter_share": 0.5})
+    run = running.federation.submit(job)
+    until(lambda: charges(running, "north") >= before + 2)
+    running.child("north", "flower-supernode").kill()
+    summary = running.federation.follow(run)
+    dropped = [{name for name, site in each["sites"].items() if site["dropped"]} for each in running.rounds(run)]
+    assert (summary.status, summary.rounds, set().union(*dropped)) == ("completed", 15, {"north"})
+    for name, site in running.sites.items():
+        ledger, stated = OutboundLog.of(site.site, site.folder).ledger, summary.sites[name].privacy
+        events = ledger.events("patients", cost := site.ledger().runs[-1].run)
+        labels = {entry.label for entry in site.log()[0] if entry.run == cost and entry.label}
+        own, weaker = epsilon_between(events), epsilon_between([event.if_all_collude for event in events])
+        print(name, len(labels), "labels; epsilon", own, "and if all collude", weaker, "beside", stated.statement)
+        assert own[0] <= stated.epsilon == 2.0
+        assert weaker[0] <= stated.epsilon_if_all_collude
+        if name != "north":
+            # The abandoned attempt stays charged, so one later round has noise alone.
+            assert (events, len(labels), summary.sites[name].steps) == (stated.events, 16, 14)
+            assert own[1] >= 1.98
 
 
 def test_a_secure_sum_completes_with_four_sites_and_when_one_is_killed(running):

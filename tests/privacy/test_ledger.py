@@ -64,7 +64,7 @@ def test_jobs_on_a_renamed_export_draw_on_the_same_lifetime(ledger):
     assert ledger.events("ward")[-1].noise_multiplier > ledger.events("ward")[0].noise_multiplier
     with pytest.raises(RefusalError, match="lifetime budget is used"):
         spend("c" * 32, "renamed")
-    assert ledger.lifetime("ward", "patient", 3.0, 1e-5).used(ledger.events("ward")) <= 1
+    assert ledger.lifetime("ward", site().populations["ward"]).used(ledger.events("ward")) <= 1
 
 
 def test_interleaved_jobs_cannot_pass_the_lifetime_together(ledger):
@@ -116,7 +116,7 @@ def test_a_lost_or_damaged_ledger_stops_the_site_and_is_not_replaced(ledger, dam
         ledger.path.unlink()
     elif damage == "newer":
         with closing(sqlite3.connect(ledger.path)) as db:
-            db.execute("PRAGMA user_version = 3")
+            db.execute("PRAGMA user_version = 4")
     else:
         ledger.path.write_bytes(b"" if damage == "empty" else b"not a database" * 100)
     with pytest.raises(InputError, match="Restore the file"):

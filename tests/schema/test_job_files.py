@@ -5,9 +5,10 @@ import pytest
 from silotune import InputError, load_job
 from silotune.io.files import load_toml, split_overrides
 from silotune.privacy.mechanisms import mechanism_of
+from silotune.schema.job import Job
 from silotune.schema.site import Site
 from silotune.schema.split import SplitJob
-from silotune.server_app.jobs import job_toml
+from silotune.server_app.jobs import as_document, job_toml
 
 JOB = """\
 model = "some/model"
@@ -166,3 +167,45 @@ def test_data_sets_cannot_be_pooled_under_a_guarantee(tmp_path):
     (tmp_path / "site.toml").write_text(SITE)
     with pytest.raises(InputError, match="pooled_with"):
         load_toml(tmp_path / "site.toml", Site, ['datasets.default.pooled_with=["default"]'])
+
+
+MINIMAL = {"model": "m", "labels": ["a", "b"], "sites": {name: {"epsilon": 1.0} for name in "xyz"}}
+
+
+@pytest.mark.parametrize(
+    ("keys", "staged"),
+    [
+        ({}, True),
+        ({"lora": {"layers": 1}, "training": {"mode": "head", "max_length": 64}, "validation": "v.csv"}, True),
+        ({"rounds": 3, "stages": {}}, True),
+        ({"rounds": 3, "privacy": {"mechanism": "shared-noise"}}, True),
+        ({"rounds": 3}, False),
+        ({"training": {"learning_rate": 0.003}}, False),
+        ({"privacy": {"clip_norm": 1.0}}, False),
+        ({"strategy": "fedpower"}, False),
+        ({"task": "generation", "labels": []}, False),
+        ({"stages": {}, "privacy": {"mechanism": "none"}}, False),
+    ],
+)
+def test_only_a_job_that_says_nothing_of_local_steps_is_trained_in_stages(keys, staged):
+    job = Job.model_validate(MINIMAL | keys)
+    assert (job.stages is not None, job.training.local_steps) == (staged, 1 if staged else 4)
+    assert job.privacy.mechanism == keys.get("privacy", {}).get("mechanism", "dp-sgd")
+    assert Job.model_validate(as_document(job)).spec().digest == job.spec().digest
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"training": {"local_steps": 2}}, "Remove `training.local_steps`"),
+        ({"server": {"secure_sum": False}}, "needs the secure sum"),
+        ({"server": {"fraction": 0.5}}, "Remove `server.fraction`"),
+        ({"defences": {"weight_noise": 0.1}}, "Remove `defences.weight_noise`"),
+        ({"privacy": {"mechanism": "shared-noise", "dishonest_sites": 0}}, "greater than 0"),
+        ({"privacy": {"dishonest_sites": 1}}, "is for mechanism"),
+        ({"stages": {"adapter_share": 0.5}, "training": {"mode": "head"}}, "Remove `stages.adapter_share`"),
+    ],
+)
+def test_what_shared_noise_does_not_cover_is_refused(keys, words):
+    with pytest.raises(ValueError, match=words):
+        Job.model_validate(MINIMAL | {"privacy": {"mechanism": "shared-noise"}} | keys)

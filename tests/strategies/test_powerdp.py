@@ -5,7 +5,6 @@ import math
 import sqlite3
 from contextlib import closing
 
-import dp_accounting
 import numpy as np
 import pytest
 from flwr.app import ConfigRecord
@@ -17,10 +16,11 @@ from silotune.privacy.ledger import Ledger
 from silotune.privacy.statement import shared_lines
 from silotune.protocol import wire
 from silotune.runtime.grid import identity
-from silotune.schema.messages import Reply
+from silotune.schema.messages import Event, Reply
 from silotune.server_app.checkpoint import Checkpoint
 from silotune.strategies import PowerDP, powerdp
 from tests import jobs
+from tests.privacy.independent import epsilon_between
 
 TRUSTING = {"mechanisms": ["dp-sgd", "powerdp"]}
 
@@ -81,11 +81,7 @@ def test_a_round_is_one_event_in_both_ledgers_and_the_bound_holds(hospitals, set
     summary = hospitals.train(keys(**settings) | {"rounds": 3})
     (event,) = summary["server_noise"]["events"]
     assert (event["sample_rate"], event["steps"], hospitals.charged("north")) == (rate, 3, 3)
-    accountant = dp_accounting.rdp.RdpAccountant()
-    accountant.compose(
-        dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(event["noise_multiplier"])), 3
-    )
-    assert 1.9 < accountant.get_epsilon(1e-5) <= summary["sites"]["north"]["privacy"]["epsilon"] == 2.0
+    assert 1.9 < epsilon_between([Event(**event)])[0] <= summary["sites"]["north"]["privacy"]["epsilon"] == 2.0
     releases = 2 * settings.get("iterations", 1)
     deviation = event["noise_multiplier"] * math.sqrt(releases) * 2 / 3
     assert summary["server_noise"]["deviations"] == pytest.approx([deviation] * releases)

@@ -11,6 +11,7 @@ from silotune import InputError, load_job
 from silotune.client_app import handler
 from silotune.privacy import plan
 from silotune.protocol import wire
+from silotune.protocol.tensors import checked_weights
 from silotune.schema.messages import Reply
 from silotune.server_app.checkpoint import Checkpoint
 from silotune.strategies import DomainDPFedAvg, FedPower, FedSVD, PowerDP, SiteFedAvg
@@ -64,7 +65,11 @@ def test_under_ffa_lora_a_neither_changes_nor_travels(play):
 
 
 def test_a_site_that_draws_another_a_refuses(play, monkeypatch):
-    monkeypatch.setattr(handler, "initial_weights", lambda architecture, seed: initial_weights(architecture, seed + 1))
+    def at_another_numpy(request, *given, **options):
+        spec = request.spec.model_copy(update={"seed": request.spec.seed + 1})
+        return checked_weights(request.model_copy(update={"spec": spec}), *given, **options)
+
+    monkeypatch.setattr(handler, "checked_weights", at_another_numpy)
     with pytest.raises(silotune.RunError, match="seed gives another A"):
         play(strategy="ffa-lora")
 

@@ -10,7 +10,7 @@ from silotune.client_app import training_round
 from silotune.eval.scores import interval
 from silotune.schema.study import MEAN
 from silotune.studies.statistics import over_runs
-from silotune.training.cache import FrozenCache
+from silotune.training.stacks.bert import BertStack
 from tests import jobs
 from tests.server_app.test_runs import StopAfter
 
@@ -170,11 +170,12 @@ def test_a_difference_with_no_interval_gets_no_verdict(tmp_path, model_of):
 
 
 def test_arms_on_the_same_model_share_the_cache_of_its_frozen_layers(tmp_path, model_of, monkeypatch):
-    computed, put = [], FrozenCache.put
-    monkeypatch.setattr(FrozenCache, "put", lambda *given: computed.append(given[0]) or put(*given))
+    embedded, embed = [], BertStack.embed
+    monkeypatch.setattr(BertStack, "embed", lambda *given: embedded.extend(given[1].examples) or embed(*given))
     job = jobs.write_job(tmp_path, model_of("bert"), lora={"layers": 1}, compare={"arms": ["job", "non-private"]})
     silotune.compare(job, out=tmp_path / "study")
-    assert len(set(computed)) == 1
+    notes = [example.ids for example in embedded if example.record.text]
+    assert 100 < len(notes) < 1.1 * len(set(notes))
 
 
 def test_generation_arms(tmp_path, model_of):

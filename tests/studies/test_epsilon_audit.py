@@ -3,7 +3,7 @@
 import pytest
 
 from silotune.privacy import plan
-from silotune.privacy.calibration import job_calibration
+from silotune.privacy.calibration import Demand, calibrate
 from silotune.privacy.stream import SecureStream
 from silotune.schema.audit import Audit, Auditing
 from silotune.studies.audits.epsilon import audit_claim
@@ -11,21 +11,23 @@ from silotune.studies.audits.gate import judged
 from silotune.studies.audits.subject import Claim
 
 
-def audited():
-    claim = Claim(1.0, 1e-5, tuple(job_calibration(1.0, 1e-5, 0.2, 100).events))
+def audited(honest=1):
+    (event,) = calibrate(1.0, 1e-5, (Demand("local", 0.2, 100, 1.0),)).planned.values()
+    claim = Claim(1.0, 1e-5, (event.shared(honest, 1),))
     bound = audit_claim(claim, ["north"], 0.1, SecureStream(bytes(32)))
-    print(bound)
     return bound, judged(Audit(settings=Auditing(), model="m", epsilon=[bound])).verdict
 
 
-def test_the_real_mechanism_stays_below_its_claim_and_the_control_does_not():
-    bound, verdict = audited()
+@pytest.mark.parametrize("honest", [1, 4])
+def test_the_real_mechanism_stays_below_its_claim_and_the_control_does_not(honest):
+    bound, verdict = audited(honest)
     assert bound.lower < 0.6 < 3 < bound.control
     assert verdict == "no thresholds"
 
 
 @pytest.mark.parametrize("fault", ["no clipping", "a tenth of the noise", "no sampling"])
-def test_a_broken_mechanism_is_caught(monkeypatch, fault):
+@pytest.mark.parametrize("honest", [1, 4])
+def test_a_broken_mechanism_is_caught(monkeypatch, fault, honest):
     normal = SecureStream.normal
     if fault == "no clipping":
         monkeypatch.setattr(plan, "clipped_sum", lambda gradients, norm, weights: weights @ gradients)
@@ -33,5 +35,5 @@ def test_a_broken_mechanism_is_caught(monkeypatch, fault):
         monkeypatch.setattr(plan.Plan, "sample", lambda self, units: units)
     else:
         monkeypatch.setattr(SecureStream, "normal", lambda *arguments: normal(*arguments) / 10)
-    bound, verdict = audited()
+    bound, verdict = audited(honest)
     assert (bound.lower > 1, verdict) == (True, "failed")

@@ -17,7 +17,7 @@ from silotune.privacy.mechanisms.base import RELEASE, Explanation, Mechanism, Re
 from silotune.privacy.mechanisms.wording import BOUND, EACH_UNIT, EVERYONE, condition, proved
 from silotune.privacy.plan import noise_alone
 from silotune.privacy.schedule import Schedule
-from silotune.privacy.statement import shown
+from silotune.privacy.statement import rounded_up, shown
 from silotune.schema.messages import Account, Event
 from silotune.schema.run import Guarantee
 from silotune.schema.settings import Privacy
@@ -67,18 +67,21 @@ def _explain(guarantee: Guarantee) -> Explanation:
         warning="",
         several_sites=(
             "Someone with records at several sites is hidden by one noise, so their epsilon is more than the sum of "
-            "those sites' epsilons. In a full-batch job, two sites at epsilon 2 give 4.23."
+            "those sites' epsilons, and the deltas add up. With full batches, two sites at epsilon 2 give 4.23."
         ),
     )
 
 
 def _as_a_group(schedules: Sequence[Schedule], noise_floor: float) -> tuple[float, float] | None:
     """One noise hides all the sites, so the units' shifts add, where for separate noises their squares would."""
-    delta, each = schedules[0].delta, [list(schedule.at_most(noise_floor).values()) for schedule in schedules]
+    delta = len(schedules) * schedules[0].delta
+    each = [list(schedule.at_most(noise_floor).values()) for schedule in schedules]
+    if delta >= 1:
+        return None
     if all(event.sample_rate == 1 for events in each for event in events):
         shift = math.fsum(exact.precision(events) ** 0.5 for events in each)
         bound = exact.epsilon_of([Event(sample_rate=1.0, noise_multiplier=1 / shift, steps=1)], delta)
-        return math.ceil(100 * bound) / 100, delta
+        return rounded_up(bound), delta
     deltas, total = [exact.delta_of(events) for events in each], math.fsum(one.epsilon for one in schedules)
 
     def excess(factor: float) -> float:
@@ -90,10 +93,10 @@ def _as_a_group(schedules: Sequence[Schedule], noise_floor: float) -> tuple[floa
         return found - delta
 
     enough = next((factor for factor in (1.25, 1.5, 2.0, 3.0, 4.0) if excess(factor) <= 0), None)
-    if enough is None or delta < exact.LEAST_DELTA:
+    if enough is None or delta < exact.LEAST_DELTA or excess(0.0) <= 0:
         return None
     factor = brentq(excess, 0.0, enough, xtol=1e-4) + 2e-4
-    return math.ceil(100 * total * (factor if excess(factor) <= 0 else enough)) / 100, delta
+    return rounded_up(total * (factor if excess(factor) <= 0 else enough)), delta
 
 
 MECHANISM = Mechanism(
