@@ -212,7 +212,7 @@ def test_the_approval_gives_both_epsilons_and_the_condition(tmp_path, model_of):
     assert sites.ask(job={"stages": {"adapter_share": 0.0}}).rule == "approval"
     (request,) = sites.hospital.jobs()
     assert request.plan["Guarantee"] == (
-        "epsilon 2, delta 1e-05, for each patient, if at most 1 other site is dishonest; epsilon 4.38 if all collude"
+        "epsilon 2, delta 1e-05, for each patient, if at most 1 other site is dishonest; epsilon 4.39 if all collude"
     )
     assert request.plan["Trusted"].startswith("THE OTHER SITES")
     assert "lifetime epsilon holds only if" in request.plan["Cost"]

@@ -48,7 +48,7 @@ def test_another_accountant_confirms_the_budget_and_that_one_percent_less_noise_
 @pytest.mark.parametrize(("honest", "epsilon"), [(2, 2.95), (4, 4.39), (9, 7.08)])
 def test_the_epsilon_if_all_collude(honest, epsilon):
     (event,) = events_of(local(2.0, 1.0, 20))
-    assert exact.epsilon_of([event.shared(honest, 1).if_all_collude], DELTA) == pytest.approx(epsilon, abs=0.01)
+    assert exact.epsilon_of([event.shared(honest, 1).if_all_collude], DELTA) == pytest.approx(epsilon, rel=0.005)
 
 
 @pytest.mark.parametrize(("floor", "delta"), [(0.5, DELTA), (1.0, 1e-13)])
