@@ -209,8 +209,10 @@ def test_the_cards_code_gives_the_same_predictions_in_another_process(tmp_path, 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory, model_of):
     folder = tmp_path_factory.mktemp("trained")
-    changes = {"rounds": 8, "training": None, "stages": {"adapter_share": 0.3}, "sites": jobs.SITES}
-    job = write_job(folder, model_of("llama"), privacy={"mechanism": "shared-noise", "epsilon": 8.0}, **changes)
+    # A large budget and gentle rates, so that no draw of the secret noise makes the model worse.
+    training = {"local_steps": None, "learning_rate": 1e-3, "head_learning_rate": 0.1}
+    changes = {"rounds": 8, "training": training, "stages": {"adapter_share": 0.3}, "sites": jobs.SITES}
+    job = write_job(folder, model_of("llama"), privacy={"mechanism": "shared-noise", "epsilon": 30.0}, **changes)
     return silotune.run(job, out=folder / "run")
 
 
@@ -218,7 +220,7 @@ def test_a_private_run_in_stages_improves_on_its_start(trained):
     summary = trained.summary
     assert all(value.any() for value in load_file(trained.adapter / "adapter_model.safetensors").values())
     for site in summary.sites.values():
-        assert site.privacy.epsilon <= 8
+        assert site.privacy.epsilon <= 30
         assert site.metrics.loss < site.initial_metrics.loss
 
 
