@@ -6,7 +6,7 @@ from pathlib import Path
 
 from silotune.cli.terminal import print_table
 from silotune.deploy.review import JobRequest, RunCost, Statement
-from silotune.privacy.mechanisms.wording import condition
+from silotune.privacy.statement import condition
 from silotune.report.tables import number, ranged, score_table, title
 from silotune.schema.evidence import Sent
 from silotune.schema.spec import SHORT
@@ -46,8 +46,8 @@ def show_ledger(found: Statement, entries: Sequence[Sent], head: str, *, last: i
     if found.runs:
         rows = [
             [
-                *(run.run[:12], (run.job or "-")[:SHORT], run.began, run.population, _mechanisms(run)),
-                *(f"{run.steps:,}", number(run.epsilon, "g"), number(run.lifetime_share, ".1%")),
+                *(run.run[:12], (run.job or "-")[:SHORT], run.began, run.population, ", ".join(run.mechanisms)),
+                *(f"{run.steps:,}", _epsilon(run), number(run.lifetime_share, ".1%")),
             ]
             for run in found.runs
         ]
@@ -75,5 +75,7 @@ def show_own_comparison(result: OwnComparison, folder: Path) -> None:
     print(f"The figures, and the `local` and `tuned` models, carry no guarantee. Keep them here: {folder}")
 
 
-def _mechanisms(run: RunCost) -> str:
-    return ", ".join(run.mechanisms) + (f", if {condition(run.dishonest_sites)}" if run.dishonest_sites else "")
+def _epsilon(run: RunCost) -> str:
+    if not (run.dishonest_sites and run.epsilon):
+        return number(run.epsilon, "g")
+    return f"{run.epsilon:g} if {condition(run.dishonest_sites)}, else {number(run.epsilon_if_all_collude, 'g')}"

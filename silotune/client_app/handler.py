@@ -45,7 +45,7 @@ from silotune.training.hardware import choose_device
 from silotune.training.head_basis import Centre
 from silotune.training.identity import backbone_digest
 from silotune.training.learner import Learner, Unit, group_units
-from silotune.training.stage_sums import CENTRE, trained_slots
+from silotune.training.stage_sums import CENTRE, origin, trained_slots
 from silotune.training.weights import digest_of
 
 log = logging.getLogger(__name__)
@@ -138,11 +138,10 @@ class RequestHandler:
     def _round(self, weights: Weights, masks: Masks | None) -> tuple[int, Weights] | None:
         request, spec, cohort = self._request, self._spec, len(masks.cohort) if masks else 1
         # All that can fail for want of a file or a model comes first, so that it costs nothing.
-        learner, origin = self._learner(), Weights()
+        learner, public = self._learner(), Weights()
         if spec.stages and self._architecture.head:
-            if CENTRE not in weights:
-                origin = {CENTRE: Centre.of(learner.backbone.probe_features).to_array()}
-            learner = self._learner(Centre.from_array((weights | origin)[CENTRE]))
+            public = {} if CENTRE in weights else origin(learner)
+            learner = self._learner(Centre.from_array((weights | public)[CENTRE]))
         data = SiteData(self._site.name, self._dataset.size, self._labels, learner, self._units())
         if self._mechanism.honest_sites(spec.privacy, cohort) > 1:
             assumed = self._site.populations[self._job.population].dishonest_sites
@@ -150,7 +149,7 @@ class RequestHandler:
             self._outbound.note_assumption(request, self._job.population, assumed)
         site = TrainingRound(request, weights, data, self._budget, self._ledger, self._job, cohort)
         trained = self._mechanism.site_round(site)
-        return trained and (trained[0], trained[1] | origin)
+        return trained and (trained[0], trained[1] | public)
 
     def _masks(self, weights: Weights) -> Masks | None:
         if self._key is None:

@@ -62,7 +62,7 @@ def restore(site: Site, file: Path, backup: Path | None, record: SiteRecord | No
     except LedgerError:
         if not new_log:
             raise
-        lost += recovery.start_new_log(outbound, _aside(outbound.path))
+        lost += recovery.start_new_log(site, outbound, _aside(outbound.path))
         done.append("A new log begins with a line that records the break. Check the ledger with --record.")
     if record:
         lost += recovery.catch_up_with_record(outbound.ledger, recorded, record.charges)

@@ -6,7 +6,7 @@ from typing import Literal
 from silotune.errors import RefusalError
 from silotune.io.logs import printable
 from silotune.privacy.approvals import Application, Approvals, State
-from silotune.privacy.budget import Budget, lifetime_of
+from silotune.privacy.budget import Budget, epsilon_if_all_collude, lifetime_of
 from silotune.privacy.lifetime import conditions
 from silotune.privacy.mechanisms import mechanism_of
 from silotune.privacy.outbound_log import OutboundLog
@@ -46,6 +46,7 @@ class RunCost(Strict):
     """None where no bound holds."""
     dishonest_sites: int | None = None
     """Under shared noise, the most dishonest sites that its epsilon allows for."""
+    epsilon_if_all_collude: float | None = None
 
 
 class Lifetime(Strict):
@@ -74,6 +75,8 @@ def job_request(application: Application, site: Site, outbound: OutboundLog) -> 
         "Sites": ", ".join(spec.budgets),
         "Mechanism": spec.privacy.mechanism,
     }
+    if spec.label_words:
+        plan["Prompt"] = f"{spec.label_words.prompt!r}, with the words {list(spec.label_words.words.values())}"
     try:
         plan |= _terms(spec, site, outbound)
     except RefusalError as refusal:
@@ -90,7 +93,7 @@ def job_request(application: Application, site: Site, outbound: OutboundLog) -> 
 def statement(site: Site, outbound: OutboundLog) -> Statement:
     ledger = outbound.ledger
     approvals = Approvals(ledger)
-    jobs = {run: each.digest for each in approvals.all() for run in each.runs}
+    jobs = {run: each for each in approvals.all() for run in each.runs}
     charged = ledger.populations()
     filters = {name: lifetime_of(ledger, site, name) for name in charged}
     with ledger.transaction() as db:
@@ -102,7 +105,7 @@ def statement(site: Site, outbound: OutboundLog) -> Statement:
     runs = [
         RunCost(
             run=run,
-            job=jobs.get(run),
+            job=jobs[run].digest if run in jobs else None,
             population=population,
             began=began,
             mechanisms=mechanisms.split(","),
@@ -110,6 +113,7 @@ def statement(site: Site, outbound: OutboundLog) -> Statement:
             epsilon=limit.epsilon if (limit := ledger.schedule_of(run)) else None,
             lifetime_share=None if unbounded else filters[population].used(ledger.events(population, run)),
             dishonest_sites=dishonest,
+            epsilon_if_all_collude=epsilon_if_all_collude(jobs[run].spec, limit) if limit and run in jobs else None,
         )
         for run, population, began, mechanisms, steps, unbounded, dishonest in rows
     ]

@@ -37,7 +37,7 @@ class Approvals:
             check_open(db, run)
             bound = db.execute("SELECT spec FROM runs JOIN approvals USING (digest) WHERE run = ?", (run,)).fetchone()
             if bound:
-                if JobSpec.model_validate_json(bound[0]) != spec:
+                if JobSpec.model_validate_json(bound[0]).digest != spec.digest:
                     raise RefusalError("job", "This run began with other settings, and cannot change. Start a new one.")
                 return
             (state,) = db.execute("SELECT state FROM approvals WHERE digest = ?", (spec.digest,)).fetchone() or (None,)

@@ -22,7 +22,12 @@ from silotune.schema.spec import JobSpec
 
 
 def propose_schedule(
-    spec: JobSpec, site: Site, lifetime: Lifetime, spent: list[Event], adapter_share: float | None = None
+    spec: JobSpec,
+    site: Site,
+    lifetime: Lifetime,
+    spent: list[Event],
+    adapter_share: float | None = None,
+    renyi: bool = False,
 ) -> Schedule:
     size, epsilon = site.datasets[spec.dataset].size, spec.budgets[site.name]
     releases = mechanism_of(spec).releases(spec, size)
@@ -43,7 +48,7 @@ def propose_schedule(
         demands = [Demand("local", releases.sample_rate, spec.site_rounds * releases.per_round, 1 - scores)]
     if scores:
         demands.append(Demand("scores", 1.0, spec.evaluations, scores))
-    schedule = calibrate(epsilon, spec.privacy.delta, tuple(demands), spec.noise_floor)
+    schedule = calibrate(epsilon, spec.privacy.delta, tuple(demands), spec.noise_floor, renyi)
     return within_lifetime(schedule, lifetime, spent, spec.noise_floor, partial(_in_the_widest_cohort, spec))
 
 
@@ -61,7 +66,7 @@ def account(spec: JobSpec, schedule: Schedule, lifetime: Lifetime, events: list[
         budget_used=schedule.used(events),
         lifetime_share=lifetime.used([_in_the_widest_cohort(spec, *each) for each in planned.items()]),
         stages={stage: planned[stage] for stage in get_args(Stage) if stage in planned},
-        epsilon_if_all_collude=_if_all_collude(spec, schedule) if mechanism_of(spec).shares_noise else None,
+        epsilon_if_all_collude=epsilon_if_all_collude(spec, schedule),
     )
 
 
@@ -81,7 +86,12 @@ class Budget:
         self._job = Job(run, spec, dataset.population)
         self._lifetime = lifetime_of(ledger, site, dataset.population)
         self._schedule = ledger.schedule(self._job) or propose_schedule(
-            spec, site, self._lifetime, ledger.events(dataset.population), adapter_share
+            spec,
+            site,
+            self._lifetime,
+            ledger.events(dataset.population),
+            adapter_share,
+            ledger.approved_with_more_noise(spec),
         )
 
     def charge(
@@ -146,7 +156,10 @@ def _at_most(spec: JobSpec, schedule: Schedule) -> list[Event]:
     return [_in_the_widest_cohort(spec, *each) for each in schedule.at_most(spec.noise_floor).items()]
 
 
-def _if_all_collude(spec: JobSpec, schedule: Schedule) -> float:
+def epsilon_if_all_collude(spec: JobSpec, schedule: Schedule) -> float | None:
+    """None where the other sites' honesty does not matter."""
+    if not mechanism_of(spec).shares_noise:
+        return None
     events = _at_most(spec, schedule)
     if not any(event.dishonest_sites for event in events):
         return schedule.epsilon

@@ -35,7 +35,9 @@ class Demand:
 
 
 @lru_cache(maxsize=4096)
-def calibrate(epsilon: float, delta: float, demands: tuple[Demand, ...], noise_floor: float = 1.0) -> Schedule:
+def calibrate(
+    epsilon: float, delta: float, demands: tuple[Demand, ...], noise_floor: float = 1.0, renyi: bool = False
+) -> Schedule:
     """The least noise at which all the demands meet the job's budget.
 
     The accounting is exact unless feedback may lower the noise of subsampled releases, which takes a Rényi filter.
@@ -43,7 +45,7 @@ def calibrate(epsilon: float, delta: float, demands: tuple[Demand, ...], noise_f
     if epsilon < _LEAST_EPSILON:
         raise _unreachable(epsilon, delta)
     sampled = [demand for demand in demands if demand.sample_rate < 1]
-    if sampled and (noise_floor < 1 or delta < exact.LEAST_DELTA):
+    if renyi or (sampled and (noise_floor < 1 or delta < exact.LEAST_DELTA)):
         schedule = _filtered(epsilon, delta, demands, noise_floor)
     else:
         total = exact.total_precision(epsilon, delta)
@@ -117,7 +119,7 @@ def _filling(epsilon: float, delta: float, demand: Demand, others: list[Event]) 
 
 def _filtered(epsilon: float, delta: float, demands: Sequence[Demand], floor: float) -> Schedule:
     """The order at which the subsampled releases need the least noise. Every order is sound."""
-    (sampled,) = (demand for demand in demands if demand.sample_rate < 1)
+    sampled = min(demands, key=lambda demand: demand.sample_rate)
 
     def event(demand: Demand, limit: Filter) -> Event:
         def fits(noise: float) -> bool:

@@ -37,8 +37,9 @@ def epsilon_of(events: Iterable[Event], delta: float) -> float:
     whole, sampled = _split(events)
     if not sampled:
         return get_epsilon_gaussian(whole**-0.5, delta) + 1e-9
-    if delta >= LEAST_DELTA:
-        return _distribution(whole, sampled).get_epsilon_for_delta(delta)
+    # The library overflows for an epsilon just above 700.
+    if delta >= LEAST_DELTA and math.isfinite(found := _distribution(whole, sampled).get_epsilon_for_delta(delta)):
+        return found
     return min(limit.cost(events) - limit.capacity for limit in (Filter(0.0, delta, order) for order in ORDERS))
 
 

@@ -60,8 +60,8 @@ class Ledger:
             second = population.epsilon_if_all_collude
             db.execute(
                 "UPDATE populations SET epsilon_if_all_collude = :epsilon, order_if_all_collude = :order "
-                "WHERE name = :name AND epsilon_if_all_collude IS NOT :epsilon AND (epsilon_if_all_collude IS NULL "
-                "OR name NOT IN (SELECT population FROM events WHERE dishonest_sites))",
+                "WHERE name = :name AND epsilon_if_all_collude IS NOT :epsilon "
+                "AND name NOT IN (SELECT population FROM events WHERE dishonest_sites)",
                 {"name": name, "epsilon": second, "order": second and lifetime_filter(second, delta).order},
             )
             (held_unit,) = db.execute("SELECT unit FROM populations WHERE name = ?", (name,)).fetchone()
@@ -73,6 +73,7 @@ class Ledger:
         first, held_second = held.filter, held.if_all_collude and held.if_all_collude.epsilon
         if (held_unit, first.epsilon, first.delta, held_second) != (unit, epsilon, delta, second):
             also = f", with `epsilon_if_all_collude` at {held_second:g}" if held_second else ""
+            also = also or (", with no `epsilon_if_all_collude`" if second else "")
             raise RefusalError(
                 "population",
                 f"The ledger holds the population '{name}' at epsilon {first.epsilon:g} and delta {first.delta:g} for "
@@ -93,6 +94,11 @@ class Ledger:
     def schedule_of(self, run: str) -> Schedule | None:
         with self.transaction() as db:
             return _schedule(db, run)
+
+    def approved_with_more_noise(self, spec: JobSpec) -> bool:
+        """Whether the job was approved under format 2, at the lower cost to the lifetime of a Rényi calibration."""
+        with self.transaction() as db:
+            return bool(db.execute("SELECT 1 FROM approvals WHERE digest = ? AND renyi", (spec.digest,)).fetchone())
 
     def events(self, population: str, run: str | None = None) -> list[Event]:
         """What a population has been charged, in all or by one job."""
@@ -233,7 +239,7 @@ def _schedule(db: sqlite3.Connection, run: str) -> Schedule | None:
 
 def _held_schedule(db: sqlite3.Connection, job: Job) -> Schedule | None:
     row = db.execute("SELECT spec, population FROM jobs WHERE run = ?", (job.run,)).fetchone()
-    if row and Job(job.run, JobSpec.model_validate_json(row[0]), row[1]) != job:
+    if row and (JobSpec.model_validate_json(row[0]).digest, row[1]) != (job.spec.digest, job.population):
         raise RefusalError("job", "This run began with other settings, and a run cannot change. Start a new one.")
     return _schedule(db, job.run)
 

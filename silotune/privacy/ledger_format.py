@@ -51,6 +51,8 @@ _FROM_2_TO_3 = (
     "ALTER TABLE populations ADD COLUMN dishonest_sites INTEGER",
     "ALTER TABLE populations ADD COLUMN epsilon_if_all_collude REAL",
     "ALTER TABLE populations ADD COLUMN order_if_all_collude INTEGER",
+    "ALTER TABLE approvals ADD COLUMN renyi INTEGER",
+    "UPDATE approvals SET renyi = state IN ('approved', 'used')",
     "PRAGMA user_version = 3",
 )
 

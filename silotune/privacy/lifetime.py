@@ -1,11 +1,13 @@
 """A population's lifetime guarantee in words, with every condition that it has come to rest on."""
 
-from silotune.privacy.ledger import EXACT_SCORES, RECOVERED, SCORES
+from collections.abc import Iterable
+
+from silotune.privacy.ledger import EXACT_SCORES, RECOVERED, SCORES, Ledger
 from silotune.privacy.mechanisms import mechanism_named
 from silotune.privacy.mechanisms.base import Mechanism
-from silotune.privacy.mechanisms.wording import condition
 from silotune.privacy.outbound_log import Head, OutboundLog
-from silotune.privacy.statement import shown
+from silotune.privacy.statement import condition, shown
+from silotune.schema.evidence import Sent
 from silotune.schema.site import Site
 
 
@@ -30,13 +32,15 @@ def conditions(site: Site, outbound: OutboundLog, name: str) -> list[str]:
         ).fetchall()
     if assumed := [count for (count,) in (*rows, (population.dishonest_sites,)) if count]:
         second = population.epsilon_if_all_collude
+        holds = f"{condition(min(assumed))}, and this site's roster key stays secret"
         otherwise = f"it is {shown(second)}" if second else "only each run's second, larger epsilon holds"
-        found.append(f"The lifetime epsilon holds only if {condition(min(assumed))}. Otherwise {otherwise}.")
+        found.append(f"The lifetime epsilon holds only if {holds}. Otherwise {otherwise}.")
     if any(mechanism.trusts_server for mechanism in _mechanisms(charged)):
         found.append("It holds only if the server was honest: under PowerDP it got updates with no noise.")
     if RECOVERED in charged:
         found.append("Some restored charges do not name their mechanism. If it was PowerDP, the server was trusted.")
-    if EXACT_SCORES in charged or _logged_exact_scores(site, outbound, name):
+    logged = unrecorded_exact_scores(site, outbound.ledger, (entry for entry, _ in outbound.lines(Head())))
+    if EXACT_SCORES in charged or name in dict(logged):
         found.append("It does not cover anyone in the held-out file, on which exact scores have left.")
     return found
 
@@ -50,15 +54,21 @@ def _charged(outbound: OutboundLog, name: str) -> set[str]:
         return {each for (each,) in db.execute("SELECT DISTINCT mechanism FROM events WHERE population = ?", (name,))}
 
 
-def _logged_exact_scores(site: Site, outbound: OutboundLog, name: str) -> bool:
-    """A ledger of format 2 did not record them. The log did, and scores were exact unless they had a budget."""
-    with outbound.ledger.transaction() as db:
+def unrecorded_exact_scores(site: Site, ledger: Ledger, lines: Iterable[Sent]) -> set[tuple[str, str]]:
+    """The population and run of each. A ledger of format 2 did not record them, but its log shows the replies, and
+    scores were exact unless they had a budget."""
+    with ledger.transaction() as db:
         noisy = {run for (run,) in db.execute("SELECT run FROM planned WHERE kind = 'scores'")}
         query = "SELECT run, json_extract(spec, '$.dataset') FROM runs JOIN approvals USING (digest)"
         datasets = {run: site.datasets.get(dataset) for run, dataset in db.execute(query)}
-    for entry, _ in outbound.lines(Head()):
-        if entry.kind == "evaluated" and entry.run not in noisy and not (entry.spent and entry.spent.mechanism):
+    found = set()
+    for entry in lines:
+        if (
+            entry.kind == "evaluated"
+            and entry.run
+            and entry.run not in noisy
+            and not (entry.spent and entry.spent.mechanism)
+        ):
             where = entry.spent or datasets.get(entry.run)
-            if where is None or where.population == name:
-                return True
-    return False
+            found |= {(name, entry.run) for name in ([where.population] if where else site.populations)}
+    return found

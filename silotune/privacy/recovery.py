@@ -7,9 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from silotune.privacy.ledger import RECOVERED, Ledger, add_event, count_charges, mark_exact_scores, spending
+from silotune.privacy.lifetime import unrecorded_exact_scores
 from silotune.privacy.outbound_log import Head, OutboundLog, adopt
 from silotune.schema.evidence import Sent, Spending
 from silotune.schema.messages import Event
+from silotune.schema.site import Site
 
 
 def catch_up_with_log(outbound: OutboundLog) -> int:
@@ -26,13 +28,17 @@ def catch_up_with_record(ledger: Ledger, runs: Mapping[str, Spending], charges: 
         return _recover(db, runs, charges)
 
 
-def start_new_log(outbound: OutboundLog, aside: Path) -> int:
+def start_new_log(site: Site, outbound: OutboundLog, aside: Path) -> int:
     """The first line says that there was a break, and holds the hash at which the lost log should have ended.
 
     Any line of the old log that can still be read counts, chained or not. Returns how many charges those added.
     """
+    lines = list(_legible(outbound.path))
+    scored = unrecorded_exact_scores(site, outbound.ledger, lines)
     with outbound.ledger.transaction() as db:
-        added = _recover_from(db, list(_legible(outbound.path)))
+        added = _recover_from(db, lines)
+        for population, run in scored:
+            mark_exact_scores(db, population, run)
         _end_runs(db, ())
     with outbound.ledger.transaction() as db:
         (lost,) = db.execute("SELECT log_hash FROM site").fetchone()

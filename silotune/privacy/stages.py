@@ -7,7 +7,7 @@ from silotune.schema.settings import Stage
 from silotune.schema.spec import Recipe
 
 _CENTRE_SHARE = 0.05
-_ADAPTER_SHARES = (0.0, 0.25, 0.5, 0.75)
+_ADAPTER_SHARES = (0.0, 0.25, 0.5)
 
 
 def adapter_shares(recipe: Recipe) -> tuple[float, ...]:

@@ -34,6 +34,11 @@ def stages_in_words(stages: Mapping[Stage, StagePlan]) -> str:
     return f"Training spends its budget in stages: {'; '.join(parts)}."
 
 
+def condition(dishonest_sites: int) -> str:
+    others = "1 other site is" if dishonest_sites == 1 else f"{dishonest_sites} other sites are"
+    return f"at most {others} dishonest"
+
+
 def shared_lines(shared: list[SharedRecords]) -> list[str]:
     lines = []
     for group in sorted(shared, key=lambda group: (-(group.epsilon or math.inf), -group.count))[:_LISTED]:
@@ -41,6 +46,7 @@ def shared_lines(shared: list[SharedRecords]) -> list[str]:
         line += f"{', '.join(group.sites[:-1])} and {group.sites[-1]}"
         if group.epsilon and group.delta:
             line += f": with one unit at each, their epsilon is {shown(group.epsilon)} and delta {shown(group.delta)}"
+            line += f", if these are honest and {condition(group.dishonest_sites)}" if group.dishonest_sites else ""
         else:
             line += ", and no useful guarantee holds for them"
         lines.append(f"{line}.")

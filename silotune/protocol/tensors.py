@@ -39,4 +39,5 @@ def checked_weights(
         shapes[CENTRE] = (3, architecture.head_inputs)
     if fault := mismatch(weights, shapes):
         raise RefusalError("weights", f"The weights do not fit the job: {fault}. Check that the models agree.")
-    return weights
+    # From here on, equal bytes are an equal model.
+    return {name: value.astype("float32", copy=False) for name, value in weights.items()}

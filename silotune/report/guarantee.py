@@ -3,8 +3,7 @@
 import math
 
 from silotune.privacy.mechanisms import mechanism_named
-from silotune.privacy.mechanisms.wording import condition
-from silotune.privacy.statement import shared_lines, shown
+from silotune.privacy.statement import condition, shared_lines, shown
 from silotune.report.page import Section
 from silotune.report.tables import Table, number
 from silotune.schema.run import Guarantee, Summary

@@ -11,7 +11,7 @@ from silotune.schema.base import Count, Epsilon, Name, Strict
 from silotune.schema.columns import Columns, Split
 from silotune.schema.combinations import conflict
 from silotune.schema.metrics import Metric, metrics_of
-from silotune.schema.settings import FROZEN_A, Compute, Feedback, ScorePolicy, Strategy
+from silotune.schema.settings import Compute, Feedback, ScorePolicy, Strategy
 from silotune.schema.spec import JobSpec, Recipe
 from silotune.schema.staging import with_stages
 from silotune.schema.study import Compare
@@ -200,8 +200,7 @@ class Job(Recipe):
             site_rounds=math.ceil(self.rounds * asked / len(names)),
             noise_floor=feedback.floor if feedback else 1.0,
             evaluations=evaluations,
-            trains_a=self.strategy not in FROZEN_A,
-            projects=self.stages is not None and self.strategy == "fedpower",
+            **self.under(self.strategy),
         )
 
 

@@ -19,6 +19,7 @@ class SharedRecords(Strict):
     count: int
     epsilon: float | None
     delta: float | None
+    dishonest_sites: int | None = added(None)
 
 
 class Manifest(Strict):

@@ -91,7 +91,9 @@ class Training(Strict):
     schedule: Literal["constant", "linear", "cosine"] = Field("linear", description="Decay over the whole run.")
     warmup: float = Field(0.0, ge=0, lt=1, description="Share of the run over which the rate rises.")
     batch_size: Count | None = Field(
-        None, description="Expected units a step. If unset, a fifth of the site's size, and at most 512."
+        None,
+        description="Expected units a step. If unset, a fifth of the site's size, or a tenth after a head's stage, and "
+        "at most 512.",
     )
     batch_share: Share | None = Field(
         None, description="The same as a share of the site's size, where `batch_size` is unset. Suits unequal sites."

@@ -11,13 +11,13 @@ from silotune.schema.base import Count, Epsilon, Name, Strict, Value, added
 from silotune.schema.columns import Task
 from silotune.schema.label_words import LabelWords
 from silotune.schema.metrics import Scoring
-from silotune.schema.settings import Defences, Lora, Privacy, Server, Stages, Training
-from silotune.schema.staging import BY_RULE
+from silotune.schema.settings import FROZEN_A, Defences, Lora, Privacy, Server, Stage, Stages, Strategy, Training
+from silotune.schema.staging import BY_RULE, MOST_STAGED_ROWS
 
 SHORT = 24
 """Digits of a job's digest that are shown, and that name it."""
 
-_DEFAULT_BATCH_SHARE, _DEFAULT_BATCH_LIMIT = 0.2, 512
+_DEFAULT_BATCH_SHARE, _AFTER_THE_HEAD, _DEFAULT_BATCH_LIMIT = 0.2, 0.1, 512
 
 
 class Recipe(Strict):
@@ -46,8 +46,21 @@ class Recipe(Strict):
     def batch_size(self, size: int) -> int:
         """Expected units a step, at a site of this declared size."""
         share = self.training.batch_share
-        by_share = round(share * size) if share else min(round(_DEFAULT_BATCH_SHARE * size), _DEFAULT_BATCH_LIMIT)
+        default = _AFTER_THE_HEAD if self.stages and self.labels else _DEFAULT_BATCH_SHARE
+        by_share = round(share * size) if share else min(round(default * size), _DEFAULT_BATCH_LIMIT)
         return min(self.training.batch_size or max(1, by_share), size)
+
+    def has_own_optimizer(self, stage: Stage) -> bool:
+        """Whether a stage's steps follow from the job's keys, and not from the noise."""
+        training, rate = self.training, "head_learning_rate" if stage == "head" else "learning_rate"
+        named = training.model_fields_set & {rate, "optimizer", "momentum", "schedule"}
+        return bool(named or training.weight_decay or training.warmup or self.task == "generation")
+
+    def under(self, strategy: Strategy) -> dict[str, Any]:
+        """The keys of `JobSpec` that follow from the strategy. With steps by rule, training A as well gains nothing."""
+        projects = self.stages is not None and strategy == "fedpower"
+        by_rule = self.stages is not None and not self.has_own_optimizer("adapters") and self.privacy.scales.a == 1
+        return {"trains_a": projects or not (by_rule or strategy in FROZEN_A), "projects": projects}
 
     @model_serializer(mode="wrap")
     def _leaving_rules_unset(self, handler: SerializerFunctionWrapHandler) -> Any:
@@ -81,6 +94,10 @@ class Recipe(Strict):
             raise ValueError(
                 f"in stages, as under `shared-noise`, every site sends one noisy sum in each round, and takes no step "
                 f"of its own. Remove `{key}`."
+            )
+        if privacy.max_rows_per_unit > MOST_STAGED_ROWS:
+            raise ValueError(
+                f"in stages a unit has at most {MOST_STAGED_ROWS} rows. Lower `privacy.max_rows_per_unit`."
             )
         share = self.stages.adapter_share
         if share is not None and self.task == "generation":
@@ -151,6 +168,12 @@ class JobSpec(Recipe):
     """False where the sites train, and send back, only LoRA's B and the head."""
     projects: bool = added(False)
     """PowerDP for each unit: in the adapters' stage, a unit's gradient is projected on a basis from each side."""
+
+    @model_validator(mode="after")
+    def _has_every_round_in_stages(self) -> Self:
+        if self.stages and self.site_rounds != self.rounds:
+            raise ValueError("in stages, every site takes part in every round.")
+        return self
 
     @property
     def digest(self) -> str:

@@ -4,6 +4,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
+MOST_STAGED_ROWS = 1024
+"""Of one unit. Its norm takes memory that grows with their square."""
+
 _ROUNDS = 41
 _EVALUATE_EVERY = 4
 
@@ -69,6 +72,9 @@ def without_stages(document: dict[str, Any]) -> None:
 
 def _is_minimal(job: dict[str, Any], tables: dict[str, dict[str, Any]]) -> bool:
     if job.get("task") == "generation" or job.get("strategy") in _LOCAL_STRATEGIES:
+        return False
+    rows = tables["privacy"].get("max_rows_per_unit")
+    if isinstance(rows, int) and rows > MOST_STAGED_ROWS:
         return False
     return not any(keys & (tables[name] if name else job).keys() for name, keys in _LOCAL_KEYS.items())
 

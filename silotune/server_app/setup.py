@@ -130,7 +130,10 @@ def _shared(spec: JobSpec, simulation: Simulation, schedules: dict[str, Schedule
     for names, count in simulation.shared.items():
         bound = mechanism_of(spec).at_several_sites([schedules[n] for n in names if n in schedules], spec.noise_floor)
         epsilon, delta = bound if bound and bound[1] < 1 else (None, None)
-        found.append(SharedRecords(sites=list(names), count=count, epsilon=epsilon, delta=delta))
+        assumed = spec.privacy.dishonest_sites
+        found.append(
+            SharedRecords(sites=list(names), count=count, epsilon=epsilon, delta=delta, dishonest_sites=assumed)
+        )
     return found
 
 

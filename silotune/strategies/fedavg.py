@@ -69,8 +69,7 @@ class SiteFedAvg(Strategy):
 
     def __init__(self, spec: JobSpec, *, run: str | None = None, simulated: Mapping[str, str] | None = None) -> None:
         self._check(spec)
-        projects = spec.stages is not None and self.name == "fedpower"
-        self.spec = spec.model_copy(update={"trains_a": self.name not in settings.FROZEN_A, "projects": projects})
+        self.spec = spec.model_copy(update=spec.under(self.name))
         self.run = run or uuid.uuid4().hex
         self.architecture = Architecture.of(spec)
         self.roster = Roster(self.spec, simulated or {})

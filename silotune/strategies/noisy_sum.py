@@ -4,10 +4,13 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from silotune.privacy.mechanisms import mechanism_of
 from silotune.schema.messages import Event
 from silotune.schema.spec import JobSpec
+from silotune.training.architecture import Architecture, Weights
+from silotune.training.weights import unflatten
 
 
 @dataclass(frozen=True)
@@ -43,3 +46,34 @@ class Strength:
     def ratio(self) -> np.ndarray:
         """One over the deviation of the noise in that mean, in clipping norms."""
         return self.signal / np.maximum(self.noise, 1)
+
+
+@dataclass(frozen=True)
+class MeanGradient:
+    """A round's sum as the mean of the units' clipped vectors, in clipping norms. Each array has its coordinates."""
+
+    value: np.ndarray
+    ratio: np.ndarray
+    planned_ratio: np.ndarray
+    architecture: Architecture
+    places: np.ndarray
+    """Of the coordinates, in the flat vector of all trainable weights."""
+
+    @property
+    def precision(self) -> np.ndarray:
+        """Beside the plan's. It is lower when sites are missing or spent, and higher after feedback."""
+        return np.square(self.ratio / np.maximum(self.planned_ratio, 1e-9))
+
+    @property
+    def length(self) -> float:
+        """The norm without the noise's part, less three deviations of that estimate."""
+        variance = np.where(self.ratio > 0, self.ratio, np.inf) ** -2
+        return max(0.0, self.value @ self.value - variance.sum() - 3 * (2 * variance @ variance) ** 0.5) ** 0.5
+
+    def flat(self, values: np.ndarray) -> torch.Tensor:
+        flat = torch.zeros(self.architecture.size)
+        flat[self.places] = torch.from_numpy(values).float()
+        return flat
+
+    def tensors(self, values: np.ndarray | None = None) -> Weights:
+        return unflatten(self.architecture, self.flat(self.value if values is None else values))

@@ -12,14 +12,14 @@ from silotune.schema.run import SiteRound
 from silotune.strategies.noisy_sum import Contributor, Strength
 from silotune.strategies.stages import StagedTraining
 from silotune.training.architecture import Weights
-from silotune.training.stage_sums import CENTRE
+from silotune.training.stage_sums import CENTRE, origin_shapes
 from silotune.training.weights import mismatch
 
 
 def fault_in_release(training: StagedTraining, round_: int, tensors: Weights) -> str | None:
     """Only shapes and types are checked under a secure sum, where any 64 bits may be right."""
     length, architecture = training.length(round_), training.architecture
-    shapes = {CENTRE: (3, architecture.head_inputs)} if architecture.head and CENTRE not in training.state else {}
+    shapes = origin_shapes(architecture) if architecture.head and CENTRE not in training.state else {}
     if not training.spec.server.secure_sum:
         return mismatch(tensors, shapes | {RELEASE: (length,)})
     if RELEASE not in tensors or (tensors[RELEASE].shape, tensors[RELEASE].dtype) != ((length + 1,), WORD):
@@ -47,7 +47,7 @@ def change_from_releases(
     cohort = {name: everyone[name] if sites[name].steps else Contributor(0, (), None) for name in replies}
     vectors = [tensors[RELEASE] for tensors in replies.values()]
     total = unmask_releases(vectors) if spec.server.secure_sum else sum(vectors, np.zeros(len(vectors[0])))
-    # The sites' public centres differ only by rounding.
-    origin = next(iter(replies.values())).get(CENTRE)
+    # The sites' origins differ only by rounding.
+    training.state |= {name: value for name, value in next(iter(replies.values())).items() if name != RELEASE}
     found, planned = Strength.of(spec, cohort, noise_factor), Strength.of(spec, everyone)
-    return training.change(round_, weights, total, found, planned, origin)
+    return training.change(round_, weights, total, found, planned)

@@ -1,5 +1,6 @@
 """The server's side of training in stages. Each round brings one noisy sum, and all that follows is post-processing."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -13,28 +14,36 @@ from silotune.schema.messages import Account, Event
 from silotune.schema.run import StagePlan
 from silotune.schema.settings import Stage
 from silotune.schema.spec import JobSpec
-from silotune.strategies import step_sizes
-from silotune.strategies.noisy_sum import Contributor, Strength
+from silotune.strategies.adapter_descent import AdapterDescent, adapter_share
+from silotune.strategies.head_descent import AVERAGING, head_step
+from silotune.strategies.noisy_sum import Contributor, MeanGradient, Strength
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.head_basis import Centre, HeadBasis
 from silotune.training.optimizer import Optimizer, rate_factor
-from silotune.training.stage_sums import CENTRE, COUNTING, clip_norm, label_of_coordinates, trained_slots
+from silotune.training.stage_sums import CENTRE, COUNTING, RESPONSE, clip_norm, label_of_coordinates, trained_slots
 from silotune.training.weights import flatten, unflatten
 
 _LEAD = "lead"
 """How far the head at which the sites take gradients is ahead of the running mean, which is the one that is saved."""
+_SOFTENING = 0.3
+"""Clipping leaves a head of two classes so sure of itself that few units would give the adapters a gradient."""
 
 
 def choose_adapter_share(spec: JobSpec, sizes: Mapping[str, int], accounts: Mapping[str, Account | None]) -> float:
-    """From what the whole budget would give as one release over all units."""
-    whole = {
-        name: Contributor(sizes[name], spec.labels, Event(sample_rate=1.0, noise_multiplier=precision**-0.5, steps=1))
-        for name, account in accounts.items()
-        if account and (precision := exact.precision(account.stages.values()))
-    }
-    architecture = Architecture.of(spec)
-    adapters = sum(int(np.prod(slot.shape)) for slot in architecture.slots if slot.kind in ("a", "b"))
-    return step_sizes.adapter_share(adapter_shares(spec), float(Strength.of(spec, whole).ratio[-1]), adapters)
+    """From the declared sizes, the noise that the sites plan, and the number of weights."""
+    allowed = adapter_shares(spec)
+    if len(allowed) == 1:
+        return allowed[0]
+    rounds, whole, sampled = stage_plans(spec, allowed[1])["adapters"].rounds, {}, {}
+    for name, account in accounts.items():
+        if account and (precision := exact.precision(account.stages.values())):
+            size, rate = sizes[name], spec.batch_size(sizes[name]) / sizes[name]
+            # The central limit of the sampled releases is near enough for a rule.
+            noise = math.log1p(allowed[1] * precision / rounds / rate**2) ** -0.5
+            whole[name] = Contributor(size, (), Event(sample_rate=1.0, noise_multiplier=precision**-0.5, steps=1))
+            sampled[name] = Contributor(size, (), Event(sample_rate=rate, noise_multiplier=noise, steps=rounds))
+    ratios = (float(Strength.of(spec, each).ratio[-1]) for each in (whole, sampled))
+    return adapter_share(allowed, Architecture.of(spec), next(ratios), next(ratios) * rounds**0.5)
 
 
 class StagedTraining:
@@ -64,21 +73,11 @@ class StagedTraining:
         return weights | {key: value for key, value in self.state.items() if key == CENTRE}
 
     def change(
-        self,
-        round_: int,
-        weights: Weights,
-        total: np.ndarray,
-        found: Strength,
-        planned: Strength,
-        origin: np.ndarray | None,
+        self, round_: int, weights: Weights, total: np.ndarray, found: Strength, planned: Strength
     ) -> Weights | None:
-        """How the weights should move after this sum, which is in points of the grid.
-
-        `planned` is its strength had all gone to plan, and `origin` the public `Centre`, if the sites sent it.
-        """
+        """How the weights should move after this sum, which is in points of the grid. Had all gone to plan, its
+        strength would be `planned`."""
         architecture, (stage, done) = self.architecture, stage_at(self.plans, round_)
-        if origin is not None:
-            self.state[CENTRE] = origin
         if not found.signal.any():
             return None
         labels = label_of_coordinates(architecture, self.spec, stage).numpy()
@@ -86,67 +85,59 @@ class StagedTraining:
         if stage == "centre":
             self.state[CENTRE] = _centred(Centre.from_array(self.state[CENTRE]), mean, found.ratio[-1]).to_array()
             return None
-        places = np.concatenate(
-            [np.arange(slot.span.start, slot.span.stop) for slot in trained_slots(architecture, self.spec, stage)]
-        )
-        moved = torch.zeros(architecture.size)
-        if self._has_own_optimizer(stage):
-            start = self._basis_enter(flatten(architecture, weights))[places]
-            moved[places] = self._by_the_jobs_optimizer(stage, done, start, mean, found.ratio[labels])
-            return unflatten(architecture, self._basis_leave(moved))
-        rule = step_sizes.head_descent if stage == "head" else step_sizes.adapter_descent
-        descent = rule(self.spec, planned.ratio, self.plans[stage].rounds)
-        # A sum that is weaker than planned, or stronger through feedback, counts in proportion to its precision.
-        rate = np.minimum(descent.rate * (found.ratio / np.maximum(planned.ratio, 1e-9)) ** 2, descent.most)
-        velocity = descent.momentum[labels] * self.state.get(stage, 0.0) - rate[labels] * mean
-        self.state[stage] = velocity.astype(np.float32)
-        moved[places] = torch.from_numpy(self.state[stage])
-        moved = self._basis_leave(moved)
-        if stage == "head":
-            lead = moved + torch.tensor(self.state.get(_LEAD, 0.0))
-            moved = lead / (1 + step_sizes.AVERAGING * done)
-            self.state[_LEAD] = (lead - moved).numpy()
+        spans = [slot.span for slot in trained_slots(architecture, self.spec, stage)]
+        places = np.concatenate([np.arange(span.start, span.stop) for span in spans])
+        gradient = MeanGradient(mean, found.ratio[labels], planned.ratio[labels], architecture, places)
+        prefix = f"{stage}/"
+        own = {key.removeprefix(prefix): value for key, value in self.state.items() if key.startswith(prefix)}
+        moved = self._step(stage, done, flatten(architecture, weights), gradient, own)
+        others = {key: value for key, value in self.state.items() if "/" not in key}
+        self.state = others | {prefix + key: np.ascontiguousarray(value) for key, value in own.items()}
         return unflatten(architecture, moved)
 
-    def _has_own_optimizer(self, stage: Stage) -> bool:
-        rate = "head_learning_rate" if stage == "head" else "learning_rate"
-        training = self.spec.training
-        return bool(
-            self.spec.task == "generation"
-            or training.weight_decay
-            or training.warmup
-            or training.model_fields_set & {rate, "optimizer", "momentum", "schedule"}
+    def _step(self, stage: Stage, done: int, flat: torch.Tensor, gradient: MeanGradient, own: Weights) -> torch.Tensor:
+        spec, architecture, rounds = self.spec, self.architecture, self.plans[stage].rounds
+        slots = [slot for slot in architecture.slots if slot.kind == "head"]
+        if not slots:
+            return self._by_the_jobs_optimizer(stage, done, flat, gradient, own)
+        basis = HeadBasis.centred(slots, Centre.from_array(self.state[CENTRE]))
+        start = basis.enter(flat)
+        if spec.has_own_optimizer(stage):
+            return basis.leave(self._by_the_jobs_optimizer(stage, done, start, gradient, own))
+        if stage == "adapters":
+            descent = AdapterDescent(spec, architecture, float(self.state[RESPONSE][0]), own)
+            after = descent.step(unflatten(architecture, start), gradient, done, rounds)
+            return basis.leave(flatten(architecture, after) - start)
+        lead = basis.leave(gradient.flat(head_step(spec, gradient, rounds, own))) + torch.tensor(
+            self.state.get(_LEAD, 0.0)
         )
+        moved = lead / (1 + AVERAGING * done)
+        self.state[_LEAD] = (lead - moved).numpy()
+        two_classes = spec.task == "multi-label" or (len(spec.labels) == 2 and not spec.label_words)
+        if done + 1 == rounds and "adapters" in self.plans and two_classes:
+            moved[gradient.places] = _SOFTENING * (flat + moved)[gradient.places] - flat[gradient.places]
+        return moved
 
     def _by_the_jobs_optimizer(
-        self, stage: Stage, done: int, start: torch.Tensor, mean: np.ndarray, ratio: np.ndarray
+        self, stage: Stage, done: int, start: torch.Tensor, gradient: MeanGradient, state: Weights
     ) -> torch.Tensor:
-        """The step that a site would take with these keys, but with the optimizer's state kept between rounds."""
+        """The step that a site would take with the job's keys, but with the optimizer's state kept between rounds."""
         spec, architecture, training = self.spec, self.architecture, self.spec.training
-        slots = trained_slots(architecture, spec, stage)
-        sizes = torch.tensor([slot.span.stop - slot.span.start for slot in slots])
-        rates = [training.head_learning_rate if slot.kind == "head" else training.learning_rate for slot in slots]
-        scales = [1.0 if stage == "head" else architecture.scale(slot, spec.privacy.scales) for slot in slots]
-        unit = clip_norm(spec, stage) * torch.tensor(scales).repeat_interleave(sizes)
-        deviations = unit / torch.from_numpy(np.where(ratio > 0, ratio, np.inf)).float()
-        optimizer, prefix = Optimizer(training, torch.tensor(rates).repeat_interleave(sizes), deviations), f"{stage}/"
-        optimizer.restore({key.removeprefix(prefix): v for key, v in self.state.items() if key.startswith(prefix)})
+        rates, units = torch.zeros(architecture.size), torch.zeros(architecture.size)
+        for slot in trained_slots(architecture, spec, stage):
+            rates[slot.span] = training.head_learning_rate if slot.kind == "head" else training.learning_rate
+            scale = 1.0 if stage == "head" else architecture.scale(slot, spec.privacy.scales)
+            units[slot.span] = scale * clip_norm(spec, stage)
+        optimizer = Optimizer(
+            training, rates, units * gradient.flat(1 / np.where(gradient.ratio > 0, gradient.ratio, np.inf))
+        )
+        optimizer.restore(state)
         after = start.clone()
         optimizer.step(
-            after, unit * torch.from_numpy(mean).float(), rate_factor(training, done, self.plans[stage].rounds)
+            after, units * gradient.flat(gradient.value), rate_factor(training, done, self.plans[stage].rounds)
         )
-        self.state |= {prefix + key: value for key, value in optimizer.state().items()}
+        state |= optimizer.state()
         return after - start
-
-    def _basis(self) -> HeadBasis | None:
-        slots = [slot for slot in self.architecture.slots if slot.kind == "head"]
-        return HeadBasis.centred(slots, Centre.from_array(self.state[CENTRE])) if slots else None
-
-    def _basis_enter(self, flat: torch.Tensor) -> torch.Tensor:
-        return basis.enter(flat) if (basis := self._basis()) else flat
-
-    def _basis_leave(self, flat: torch.Tensor) -> torch.Tensor:
-        return basis.leave(flat) if (basis := self._basis()) else flat
 
 
 def _centred(origin: Centre, mean: np.ndarray, ratio: float) -> Centre:

@@ -92,7 +92,7 @@ def compare_here(subject: Subject, recipe: Recipe, folder: Path) -> OwnCompariso
     watcher().comparing("Scoring")
     evaluator = Evaluator(Learner(backbone, alone, cache), scorers)
     measures = {name: evaluator.measure(weights, held_out) for name, weights in arms.items()}
-    if recipe.task != "generation":
+    if recipe.task != "generation" and not recipe.label_words:
         measures["base"] = by_frequency(measures["base"])
     metric = main_metric(recipe.task)
     samples = {name: resample(each, holder.name)[metric] for name, each in measures.items()}

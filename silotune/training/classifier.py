@@ -19,7 +19,7 @@ from silotune.training.packing import MicroBatch
 from silotune.training.weights import flatten, initial_weights, view
 
 # The size of the adapters' gradient, where the head's is 1, before the job's noise scales apply.
-_ADAPTERS = 0.5
+ADAPTERS = 0.5
 
 _responses: WeakKeyDictionary[Backbone, float] = WeakKeyDictionary()
 
@@ -45,7 +45,8 @@ class Classifier:
         balanced = mechanism_of(recipe).clips_units and not backbone.architecture.head_only
         if balanced and backbone not in _responses:
             _responses[backbone] = self._measure_response(public)
-        self._response = _responses[backbone] * float(public.spread / self.basis.spread) if balanced else None
+        self.response = _responses[backbone] * float(public.spread / self.basis.spread) if balanced else None
+        """The typical norm of new adapters' gradient under a head row of norm 1, where they are clipped with it."""
 
     def enter(self, flat: torch.Tensor) -> torch.Tensor:
         """From an ordinary head to the trainer's coordinates."""
@@ -116,7 +117,7 @@ class Classifier:
             torch.autograd.backward(outputs, upstream)
 
     def adapter_factor(self, flat: torch.Tensor) -> torch.Tensor | float:
-        if self._response is None:
+        if self.response is None:
             return 1.0
         rows = view(flat, self._slots[0])
         if self._own:
@@ -124,7 +125,7 @@ class Classifier:
             own = self._own.weight.to(rows)
             rows = rows + (own - own.mean(0)) * self.basis.spread.to(rows)
         typical_row = rows.square().sum(1).mean().sqrt()
-        return _ADAPTERS / (self._response * typical_row).clamp(min=1e-6)
+        return ADAPTERS / (self.response * typical_row).clamp(min=1e-6)
 
     def _measure_response(self, basis: HeadBasis) -> float:
         """The typical norm of new adapters' gradient under a head row of norm 1."""

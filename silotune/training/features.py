@@ -10,7 +10,7 @@ from silotune.data.record import Example
 from silotune.io.logs import trace
 from silotune.training.architecture import Weights
 from silotune.training.learner import Learner
-from silotune.training.weights import digest_of_bytes, flatten, has_adapters
+from silotune.training.weights import digest_of, flatten, has_adapters
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ class Features:
         self._learner, architecture = learner, learner.architecture
         self._flat = flatten(architecture, weights) if has_adapters(architecture, weights) else None
         below = {name: value for name, value in weights.items() if name not in architecture.head_tensors}
-        self._cache = learner.cache and learner.cache.features("" if self._flat is None else digest_of_bytes(below))
+        self._cache = learner.cache and learner.cache.features("" if self._flat is None else digest_of(below))
 
     def of(self, examples: Sequence[Example]) -> list[torch.Tensor]:
         """One [1, features] tensor on the CPU for each row. Under isolation, a row that fails gives NaN."""

@@ -1,19 +1,23 @@
 """The one sum that a site makes in a round of each stage. Every unit gives one vector, which the plan clips once."""
 
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from copy import copy
 from functools import partial
 from itertools import groupby
 
+import numpy as np
 import torch
 from torch.nn.functional import normalize, pad
 
 from silotune.data.record import Example
+from silotune.io.logs import trace
 from silotune.privacy.plan import Plan
 from silotune.schema.settings import Stage
 from silotune.schema.spec import JobSpec, Recipe
 from silotune.training.architecture import Architecture, Slot, Weights
-from silotune.training.classifier import Classifier
+from silotune.training.classifier import ADAPTERS, Classifier
 from silotune.training.features import Features
 from silotune.training.head_basis import Centre
 from silotune.training.learner import Learner, Unit
@@ -21,13 +25,20 @@ from silotune.training.projection import projecting
 from silotune.training.trainer import batch_total
 from silotune.training.weights import flatten
 
+log = logging.getLogger(__name__)
+
 CENTRE = "centre"
-"""The tensor of a request that holds the released `Centre`. A reply to a request without it holds the public one."""
+"""The tensor of a request that holds the released `Centre`. A request without it is also answered with the `origin`."""
+RESPONSE = "response"
 COUNTING = 0.5
 """The last coordinate of a row's vector in the centre's round, before the vector is scaled to length 1."""
 
+HEAD_WEIGHT = 0.2**0.5
+"""In the adapters' stage, the head takes a fifth of a typical unit's squared norm."""
+
+_ADAPTER_WEIGHT, _A_WEIGHT = 0.8**0.5, 0.3
 _CLIP_NORM = 0.5
-_UNITS_AT_ONCE = 2048
+_NUMBERS_AT_ONCE = 2**20
 
 Factors = Callable[[torch.Tensor, Sequence[Example]], tuple[torch.Tensor, torch.Tensor]]
 """From some rows' features, the two factors whose outer product is each row's vector."""
@@ -38,6 +49,17 @@ def clip_norm(recipe: Recipe, stage: Stage) -> float:
         return 1.0
     own = "clip_norm" in recipe.privacy.model_fields_set or recipe.task == "generation"
     return recipe.privacy.clip_norm if own else _CLIP_NORM
+
+
+def origin(learner: Learner) -> Weights:
+    """What the server needs to know of the model, which it never loads. It comes from built-in text alone."""
+    centre = Centre.of(learner.backbone.probe_features)
+    response = Classifier(learner.backbone, learner.recipe, centre).response or 0.0
+    return {CENTRE: centre.to_array(), RESPONSE: np.array([response], np.float32)}
+
+
+def origin_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
+    return {CENTRE: (3, architecture.head_inputs), RESPONSE: (1,)}
 
 
 def trained_slots(architecture: Architecture, spec: JobSpec, stage: Stage) -> list[Slot]:
@@ -71,41 +93,63 @@ def stage_total(
     architecture, sample = learner.architecture, plan.sample(units)
     flat = learner.objective.enter(flatten(architecture, weights))
     if stage == "adapters":
+        if not spec.has_own_optimizer(stage):
+            learner = _balanced(learner)
         with projecting(learner.backbone, weights) if spec.projects else nullcontext():
             total = batch_total(learner, flat.to(learner.backbone.device), sample, plan).cpu()
         return torch.cat([total[slot.span] for slot in trained_slots(architecture, spec, stage)])
     classifier, features = learner.objective, Features(learner, weights)
     assert isinstance(classifier, Classifier)
-    origin, matrix = Centre.of(learner.backbone.probe_features), classifier.basis.matrix(flat).double()
+    public, matrix = Centre.of(learner.backbone.probe_features), classifier.basis.matrix(flat).double()
 
     def direction(rows: torch.Tensor, _: Sequence[Example]) -> tuple[torch.Tensor, torch.Tensor]:
         """The ratio of the sum's parts is the mean. Unlike clipping, that holds however far from the origin it is."""
-        vectors = normalize(pad((rows - origin.mean) / origin.spread, (0, 1), value=COUNTING))
+        vectors = normalize(pad((rows - public.mean) / public.spread, (0, 1), value=COUNTING))
         return rows.new_ones(len(rows), 1), vectors
 
     if stage == "centre":
-        return _sum_of_products(learner, features, sample, plan, direction, (1, len(origin.mean) + 1))[0]
+        return _sum_of_products(learner, features, sample, plan, direction, (1, len(public.mean) + 1))[0]
     total = _sum_of_products(learner, features, sample, plan, partial(classifier.head_gradient, matrix), matrix.shape)
     return torch.cat([part.flatten() for part in total.split(architecture.head_inputs, dim=1)])
+
+
+def _balanced(learner: Learner) -> Learner:
+    """The same learner, with the clipping norm divided between its tensors as the adapters' steps expect."""
+    b = _ADAPTER_WEIGHT / ADAPTERS
+    weights, balanced = {"head": HEAD_WEIGHT, "b": b, "a": _A_WEIGHT * b}, copy(learner)
+    balanced.scales = {slot.name: learner.scales[slot.name] / weights[slot.kind] for slot in learner.architecture.slots}
+    return balanced
 
 
 def _sum_of_products(
     learner: Learner, features: Features, sample: Sequence[Unit], plan: Plan, factors: Factors, shape: Sequence[int]
 ) -> torch.Tensor:
+    def sum_over(units: Sequence[Unit]) -> torch.Tensor:
+        rows = [example for unit in units for example in unit]
+        found = features.of(rows)
+        if learner.isolated:
+            # The server chooses the head and the centre, and could make either magnify a batch's rounding.
+            pairs = [factors(one.double(), [row]) for one, row in zip(found, rows, strict=True)]
+            left, right = (torch.cat(side) for side in zip(*pairs, strict=True))
+        else:
+            left, right = factors(torch.cat(found).double(), rows)
+        shares, class_weights = (torch.tensor(each, dtype=torch.float64) for each in learner.shares(units))
+        left, right = (side.unflatten(0, (len(units), -1)) for side in (left * shares[:, None], right))
+        return plan.clip_and_sum_products(left, right, class_weights)
+
+    def guarded(units: Sequence[Unit]) -> torch.Tensor | float:
+        """A failed reply would tell of the unit that caused it."""
+        try:
+            return sum_over(units)
+        except Exception as error:
+            if len(units) == 1:
+                log.error("A unit's vector could not be computed, and counts as zero: %s", trace(error))
+                return 0.0
+        return sum(guarded([unit]) for unit in units)
+
     total = torch.zeros(*shape, dtype=torch.float64)
     for length, group in groupby(sorted(sample, key=len), key=len):
-        alike = list(group)
-        for start in range(0, len(alike), _UNITS_AT_ONCE):
-            units = alike[start : start + _UNITS_AT_ONCE]
-            rows = [example for unit in units for example in unit]
-            found = features.of(rows)
-            if learner.isolated:
-                # The server chooses the head and the centre, and could make either magnify a batch's rounding.
-                pairs = [factors(one.double(), [row]) for one, row in zip(found, rows, strict=True)]
-                left, right = (torch.cat(side) for side in zip(*pairs, strict=True))
-            else:
-                left, right = factors(torch.cat(found).double(), rows)
-            shares, class_weights = (torch.tensor(each, dtype=torch.float64) for each in learner.shares(units))
-            left, right = (side.unflatten(0, (-1, length)) for side in (left * shares[:, None], right))
-            total += plan.clip_and_sum_products(left, right, class_weights)
+        alike, block = list(group), max(1, _NUMBERS_AT_ONCE // (length * (length + sum(shape))))
+        for start in range(0, len(alike), block):
+            total += (guarded if learner.isolated else sum_over)(alike[start : start + block])
     return total

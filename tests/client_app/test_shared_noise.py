@@ -7,11 +7,14 @@ import pytest
 import torch
 
 from silotune.client_app import handler, training_round
-from silotune.privacy.keys import make_roster_key
+from silotune.privacy.keys import make_roster_key, roster_key
 from silotune.privacy.plan import GRID, Plan
-from silotune.privacy.secure_sum import public_key
+from silotune.privacy.secure_sum import Masks, public_key
 from silotune.privacy.stream import SecureStream
-from tests.client_app.sharing import ADAPTER_ROUND, CENTRE_ROUND, HEAD_ROUND, NAMES, Sharing
+from silotune.protocol import wire
+from silotune.schema.messages import Attempt, Request
+from silotune.training.weights import digest_of, digest_of_bytes
+from tests.client_app.sharing import ADAPTER_ROUND, CENTRE_ROUND, HEAD_ROUND, NAMES, Sharing, changed
 
 
 @pytest.fixture
@@ -110,21 +113,38 @@ def test_sites_that_disagree_about_the_release_have_different_labels(sites, monk
     assert sites.label != agreed
 
 
+def test_sites_that_disagree_about_the_job_have_different_labels(sites, tmp_path, model_of):
+    site, key = sites.hospital.site, roster_key(tmp_path / "north/keys")
+    labels = set()
+    for dishonest in (1, 2):
+        job = changed({"privacy": {"dishonest_sites": dishonest}})
+        request = wire.body(
+            sites.north.message("train", job, attempt=Attempt(number=1, cohort=sites.roster)).content, Request
+        )
+        labels.add(Masks.of(request, "weights", site, key).label)
+    assert len(labels) == 2
+
+
 def test_the_same_bytes_as_other_types_are_another_model_with_another_label(sites):
     def halved(which):
-        """Two tensors of zeros, of one size: whichever is in half precision, the bytes are the same."""
+        """Two tensors of one size: whichever is in half precision, the bytes are the same."""
 
         def edit(weights):
             names = [name for name in weights if "layer.0.attention.self.query" in name]
-            zeros = {name: np.zeros_like(weights[name]) for name in names}
-            return weights | zeros | {names[which]: zeros[names[which]].astype(np.float16)}
+            kinds = ["f2" if at == which else "f4" for at in range(2)]
+            filled = {
+                n: np.frombuffer(b"<" * weights[n].size * int(k[1]), k) for n, k in zip(names, kinds, strict=True)
+            }
+            models.append(weights | {name: value.reshape(weights[name].shape) for name, value in filled.items()})
+            return models[-1]
 
         return edit
 
-    sites.ask(edit=halved(0))
-    first = sites.label
-    sites.ask(edit=halved(1))
-    assert sites.label != first
+    models, labels = [], set()
+    for which in (0, 1):
+        assert sites.ask(edit=halved(which)).steps == 1
+        labels.add(sites.label)
+    assert (len({*map(digest_of_bytes, models)}), len({*map(digest_of, models)}), len(labels)) == (1, 2, 2)
 
 
 def test_the_rows_of_a_label_that_a_site_lacks_get_its_noise_too(tmp_path, model_of, total_is):
@@ -195,6 +215,7 @@ def test_the_lifetime_names_its_condition_for_good_and_the_choice_is_logged(site
     (condition,) = sites.hospital.ledger().populations["ward"].conditions
     assert "only if at most 1 other site is dishonest" in condition
     assert sites.ask().rule == "dishonest_sites"
+    assert sites.hospital.ledger().runs[0].epsilon_if_all_collude > 4
 
 
 def test_a_second_lifetime_counts_the_sites_own_share_and_cannot_be_dropped(tmp_path, model_of):
@@ -205,6 +226,26 @@ def test_a_second_lifetime_counts_the_sites_own_share_and_cannot_be_dropped(tmp_
     assert account.lifetime_share == pytest.approx(1, abs=0.01)
     sites.files[0].write_text(sites.files[0].read_text().replace("epsilon_if_all_collude = 3.5", ""))
     assert sites.ask(number=2).rule == "population"
+
+
+def test_a_second_lifetime_cannot_be_chosen_after_the_spending(sites):
+    sites.ask()
+    late = (
+        sites.files[0].read_text().replace("dishonest_sites = 1", "dishonest_sites = 1\nepsilon_if_all_collude = 20.0")
+    )
+    sites.files[0].write_text(late)
+    assert sites.ask(number=2).rule == "population"
+
+
+def test_a_key_that_is_set_in_mid_run_changes_the_job_even_at_its_default(sites):
+    sites.ask(HEAD_ROUND)
+    assert sites.ask(job={"privacy": {"clip_norm": 0.1}}).rule == "job"
+
+
+def test_a_job_in_stages_cannot_understate_its_rounds(sites):
+    message = sites.north.message("train", changed({}))
+    spec = wire.body(message.content, Request).spec
+    assert sites.ask(spec=spec.model_copy(update={"site_rounds": 1})).rule == "format"
 
 
 def test_the_approval_gives_both_epsilons_and_the_condition(tmp_path, model_of):

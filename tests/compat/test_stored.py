@@ -358,7 +358,8 @@ def test_a_halted_run_resumes_and_an_approved_job_runs(release, deployed, coordi
     later = deployed["later"]
     halted, approved = (dump(coordinator.follow(name)) for name in ("halted", "approved"))
     assert_holds(outcome(halted), outcome(later["summaries"]["halted"]))
-    # A new run may get its noise from a better accountant.
+    # It was approved at the cost of the release's accountant, and less noise would take more of the lifetime.
+    assert all(site["privacy"]["order"] for site in approved["sites"].values())
     assert [site["steps"] for site in approved["sites"].values()] == [4, 4]
     for summary in (halted, approved):
         assert_within_budget(summary)

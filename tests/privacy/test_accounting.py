@@ -120,6 +120,13 @@ def test_a_nearly_spent_lifetime_refuses_rather_than_drowning_a_job_in_noise():
         within_lifetime(local(2.0, 0.2, 40), lifetime, events_of(first))
 
 
+def test_an_epsilon_at_which_the_library_overflows_is_still_bounded():
+    noises = (0.0800 + 0.0015 * step for step in range(8))
+    found = [exact.epsilon_of([Event(sample_rate=0.5, noise_multiplier=z, steps=10)], DELTA) for z in noises]
+    assert all(map(math.isfinite, found))
+    assert min(found) < 700 < max(found)
+
+
 def test_a_step_is_never_free():
     assert step_cost(1e-9, 1e4, 2) > 0
 

@@ -7,6 +7,11 @@ import safetensors.numpy
 import silotune
 from silotune.privacy.stream import SecureStream
 from silotune.strategies import DomainDPFedAvg
+from silotune.strategies.adapter_descent import AdapterDescent
+from silotune.strategies.noisy_sum import MeanGradient
+from silotune.training.architecture import Architecture
+from silotune.training.stage_sums import trained_slots
+from silotune.training.weights import initial_weights
 from tests import jobs
 from tests.client_app.sharing import NAMES, Sharing
 from tests.privacy.independent import epsilon_between
@@ -190,3 +195,33 @@ def test_someone_at_two_sites_is_a_group_under_one_noise(tmp_path, model_of, eps
     (group,) = (each for each in plan.shared_records if each.sites == ["north", "south"])
     assert least <= group.epsilon <= most
     assert group.delta == 2e-5
+
+
+@pytest.mark.parametrize(("size", "epsilon", "share"), [(50, 2.0, 0.0), (5000, 0.05, 0.0), (5000, 2.0, 0.5)])
+def test_the_adapters_get_a_share_only_where_sizes_and_budgets_can_pay_for_it(tmp_path, model_of, size, epsilon, share):
+    declared = {name: {"size": size, "epsilon": epsilon} for name in jobs.SITES}
+    plan = silotune.plan(write(tmp_path, model_of("bert"), SHARED, site=declared))
+    assert (plan.stages["adapters"].budget_share if "adapters" in plan.stages else 0) == share
+    assert ("too little" in " ".join(plan.notes)) == (share == 0)
+
+
+def test_a_step_that_ruins_the_model_is_taken_back_and_later_ones_are_shorter(tmp_path, model_of):
+    spec = silotune.load_job(write(tmp_path, model_of("bert"))).spec()
+    architecture, state = Architecture.of(spec), {}
+    places = np.concatenate(
+        [np.arange(architecture.size)[slot.span] for slot in trained_slots(architecture, spec, "adapters")]
+    )
+    direction, ratio = np.full(len(places), len(places) ** -0.5), np.full(len(places), 1e5)
+
+    def step(weights, length):
+        gradient = MeanGradient(length * direction, ratio, ratio, architecture, places)
+        return AdapterDescent(spec, architecture, 1.0, state).step(weights, gradient, 0, 20)
+
+    start = initial_weights(architecture, 0)
+    first = step(start, 0.05)
+    back = step(first, 0.5)
+    again = step(back, 0.05)
+    for name in start:
+        np.testing.assert_array_equal(back[name], start[name])
+        np.testing.assert_allclose(again[name] - start[name], (first[name] - start[name]) / 2, rtol=1e-4)
+    assert all(value.any() for name, value in first.items() if "lora_B" in name)

@@ -37,3 +37,12 @@ def test_a_broken_mechanism_is_caught(monkeypatch, fault, honest):
         monkeypatch.setattr(SecureStream, "normal", lambda *arguments: normal(*arguments) / 10)
     bound, verdict = audited(honest)
     assert (bound.lower > 1, verdict) == (True, "failed")
+
+
+@pytest.mark.parametrize("clips", [True, False])
+def test_the_heads_own_clipping_is_audited(monkeypatch, clips):
+    if not clips:
+        monkeypatch.setattr(plan, "clipped_sum_of_products", lambda left, right, *_: (left.mT @ right).sum(0).double())
+    (event,) = calibrate(1.0, 1e-5, (Demand("head", 1.0, 20, 1.0),)).planned.values()
+    bound = audit_claim(Claim(1.0, 1e-5, (event.shared(2, 1),), staged=True), ["north"], 0.5, SecureStream(bytes(32)))
+    assert (bound.lower < 1) == clips

@@ -14,10 +14,10 @@ from scipy.optimize import brentq
 
 from silotune.privacy import exact
 from silotune.privacy.mechanisms.base import RELEASE, Explanation, Mechanism, Releases, SiteRound, Tensors
-from silotune.privacy.mechanisms.wording import BOUND, EACH_UNIT, EVERYONE, condition, proved
+from silotune.privacy.mechanisms.wording import BOUND, EACH_UNIT, EVERYONE, proved
 from silotune.privacy.plan import noise_alone
 from silotune.privacy.schedule import Schedule
-from silotune.privacy.statement import rounded_up, shown
+from silotune.privacy.statement import condition, rounded_up, shown
 from silotune.schema.messages import Account, Event
 from silotune.schema.run import Guarantee
 from silotune.schema.settings import Privacy
@@ -51,9 +51,10 @@ def _explain(guarantee: Guarantee) -> Explanation:
     assert guarantee.dishonest_sites is not None
     holds = condition(guarantee.dishonest_sites)
     trust = (
-        f"The first epsilon holds if {holds}. A site is dishonest if it helps the server, skips its noise, has its key "
-        "stolen, or is rolled back to an earlier state. The second, larger epsilon holds even if all the others are "
-        "dishonest and collude with the server. The server itself need not be trusted for either."
+        f"The first epsilon holds if {holds}, and the site's own roster key stays secret for as long as anyone keeps "
+        "its messages. A site is dishonest if it helps the server, skips its noise, has its key stolen, or is rolled "
+        "back to an earlier state. The second, larger epsilon needs none of this: it holds even if all the others "
+        "collude with the server. The server itself need not be trusted for either."
     )
     return Explanation(
         protected=EACH_UNIT,

@@ -17,11 +17,6 @@ EACH_UNIT = (
 EVERYONE = "The server and whoever runs it, the other sites, and anyone who gets the adapter, whatever else they know."
 
 
-def condition(dishonest_sites: int) -> str:
-    others = "1 other site is" if dishonest_sites == 1 else f"{dishonest_sites} other sites are"
-    return f"at most {others} dishonest"
-
-
 def proved(privacy: Privacy, unit: str, account: Account | None, covered: str) -> Guarantee:
     assert account is not None
     return Guarantee(

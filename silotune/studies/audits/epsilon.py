@@ -23,7 +23,7 @@ from silotune.protocol.masked import mask_release, unmask_releases
 from silotune.schema.audit import EpsilonBound
 from silotune.studies.audits.subject import Claim
 from silotune.training.learner import Unit
-from silotune.training.trainer import batch_total, released_gradient
+from silotune.training.trainer import batch_total
 
 CANARIES, GUESSES = 1000, 300
 _LENGTH = 100.0
@@ -35,9 +35,12 @@ class _GradientCanaries:
         self.isolated = isolated
         self._gradients = length * torch.eye(CANARIES)
 
+    def of(self, units: Sequence[Unit]) -> torch.Tensor:
+        return self._gradients[[unit[0].record.row for unit in units]]
+
     def unit_gradients(self, flat: torch.Tensor, units: Sequence[Unit]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         if units:
-            yield self._gradients[[unit[0].record.row for unit in units]], torch.ones(len(units))
+            yield self.of(units), torch.ones(len(units))
 
     def use_less_memory(self) -> bool:
         return False
@@ -72,10 +75,17 @@ def _right_guesses(claim: Claim, clip_norm: float, noise_share: float, stream: S
         honest = round((event.noise_multiplier / event.if_all_collude.noise_multiplier) ** 2)
         plan = Plan(CANARIES // 2, rate, noise, clip_norm, 1, event.steps, stream, honest, event.dishonest_sites)
         for _ in range(plan.steps):
-            if plan.dishonest_sites:
-                seen = _secure_sum(plan, batch_total(source, flat, plan.sample(units), plan)) * noise / honest**0.5
+            sample = plan.sample(units)
+            if claim.staged and rate == 1:
+                # The centre and the head clip the factors of a product.
+                ones = torch.ones(len(sample))
+                total = plan.clip_and_sum_products(ones[:, None, None], source.of(sample)[:, None], ones)[0]
             else:
-                seen = released_gradient(source, flat, units, plan).double().numpy() * plan.expected_batch / clip_norm
+                total = batch_total(source, flat, sample, plan)
+            if plan.dishonest_sites:
+                seen = _secure_sum(plan, total) * noise / honest**0.5
+            else:
+                seen = plan.add_noise(total).double().numpy() * plan.expected_batch / clip_norm
             # The log-likelihood ratio of a canary that is sampled at this rate, against noise alone.
             sampled = np.log(rate) + (seen - 0.5) / noise**2
             scores += np.logaddexp(np.log1p(-rate), sampled) if rate < 1 else sampled

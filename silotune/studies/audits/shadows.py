@@ -16,7 +16,7 @@ from silotune.studies.audits.subject import Holder, Subject
 from silotune.training.architecture import Weights
 from silotune.training.head_basis import Centre
 from silotune.training.learner import Learner, Unit
-from silotune.training.stage_sums import CENTRE, clip_norm, stage_total, supervised
+from silotune.training.stage_sums import CENTRE, clip_norm, origin, stage_total, supervised
 from silotune.training.trainer import train
 from silotune.training.weights import initial_weights
 
@@ -61,7 +61,7 @@ def _in_stages(subject: Subject, shares: Sequence[Sequence[Unit]]) -> Weights:
     training, weights = StagedTraining(spec, architecture), initial_weights(architecture, spec.seed)
     training.adapter_share = adapter_shares(spec)[-1 if any("adapters" in planned for _, planned, _ in held) else 0]
     if architecture.head:
-        training.state[CENTRE] = Centre.of(learner.backbone.probe_features).to_array()
+        training.state |= origin(learner)
     mechanism = mechanism_of(spec)
     honest = mechanism.honest_sites(spec.privacy, len(held))
     for round_ in range(1, spec.rounds + 1):
@@ -79,6 +79,6 @@ def _in_stages(subject: Subject, shares: Sequence[Sequence[Unit]]) -> Weights:
             ).numpy()
             cohort[holder.name] = Contributor(len(units), labels, event)
         strength = Strength.of(spec, cohort)
-        if change := training.change(round_, weights, total, strength, strength, None):
+        if change := training.change(round_, weights, total, strength, strength):
             weights = {name: value + change[name] for name, value in weights.items()}
     return weights

@@ -38,6 +38,7 @@ class Claim:
     delta: float
     events: tuple[Event, ...]
     isolated: bool = False
+    staged: bool = False
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,8 @@ def of_simulation(folder: RunFolder, job: Job) -> Subject:
     holders = []
     for name in manifest.sites:
         file, given = folder.site_file(name), summary.sites[name].privacy
-        claim = Claim(given.epsilon, given.delta, tuple(given.events)) if given.epsilon and given.delta else None
+        events, staged = tuple(given.events), job.stages is not None
+        claim = Claim(given.epsilon, given.delta, events, staged=staged) if given.epsilon and given.delta else None
         site = load_toml(file, Site)
         schedule = Ledger(file.with_name(site.ledger)).schedule_of(manifest.run) if job.stages else None
         for part, dataset in site.datasets.items():
@@ -143,7 +145,7 @@ def at_site(adapter: Path, file: Path, *, same_data: bool = True) -> Subject:
         )
     if limit := ledger.schedule_of(run):
         events = tuple(ledger.events(dataset.population, run))
-        claim = Claim(limit.epsilon, limit.delta, events, site.policy.arithmetic == "isolated")
+        claim = Claim(limit.epsilon, limit.delta, events, site.policy.arithmetic == "isolated", spec.stages is not None)
     scorers = {name: locate(path, folder) for name, path in site.scorer_paths.items()}
     holders = [Holder(site.name, dataset, folder, claim, limit)]
     return Subject(spec, architecture, site.compute, adapter, spec.rounds, holders, scorer_paths=scorers)
