@@ -108,7 +108,7 @@ def sites(data_root: Path) -> dict[str, Any]:
 
 
 def rounds(data_root: Path) -> dict[str, Any]:
-    figures = run("dreaddit-sites.toml", data_root, ["rounds=20", "training.local_steps=2"])
+    figures = run("dreaddit-sites.toml", data_root, ["privacy.mechanism=dp-sgd", "rounds=20", "training.local_steps=2"])
     resident = figures["resident_bytes"]
     print(
         "Resident GB after rounds 2, 5, 10, 15 and 20:", *(f"{resident[n - 1] / 1e9:.2f}" for n in (2, 5, 10, 15, 20))

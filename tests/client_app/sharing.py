@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 
-from silotune import Hospital
+from silotune import Hospital, load_job
 from silotune.privacy.keys import make_roster_key, roster_key
 from silotune.privacy.plan import GRID
 from silotune.privacy.secure_sum import Masks, public_key
@@ -42,6 +42,9 @@ class Sharing:
     @property
     def hospital(self):
         return Hospital(self.files[0])
+
+    def spec(self, job):
+        return load_job(jobs.write_remote_job(self.folder, self.model, NAMES, **changed(job))).spec()
 
     def ask(self, round_=ADAPTER_ROUND, number=1, cohort=NAMES, job=None, **options):
         self.cohort = cohort if isinstance(cohort, dict) else {name: self.roster[name] for name in cohort}

@@ -11,10 +11,9 @@ from silotune.privacy.keys import make_roster_key, roster_key
 from silotune.privacy.plan import GRID, Plan
 from silotune.privacy.secure_sum import Masks, public_key
 from silotune.privacy.stream import SecureStream
-from silotune.protocol import wire
 from silotune.schema.messages import Attempt, Request
 from silotune.training.weights import digest_of, digest_of_bytes
-from tests.client_app.sharing import ADAPTER_ROUND, CENTRE_ROUND, HEAD_ROUND, NAMES, Sharing, changed
+from tests.client_app.sharing import ADAPTER_ROUND, CENTRE_ROUND, HEAD_ROUND, NAMES, Sharing
 
 
 @pytest.fixture
@@ -113,16 +112,16 @@ def test_sites_that_disagree_about_the_release_have_different_labels(sites, monk
     assert sites.label != agreed
 
 
-def test_sites_that_disagree_about_the_job_have_different_labels(sites, tmp_path, model_of):
-    site, key = sites.hospital.site, roster_key(tmp_path / "north/keys")
-    labels = set()
-    for dishonest in (1, 2):
-        job = changed({"privacy": {"dishonest_sites": dishonest}})
-        request = wire.body(
-            sites.north.message("train", job, attempt=Attempt(number=1, cohort=sites.roster)).content, Request
-        )
-        labels.add(Masks.of(request, "weights", site, key).label)
-    assert len(labels) == 2
+def test_sites_that_disagree_about_the_job_have_different_labels(sites, tmp_path):
+    site, key, attempt = (
+        sites.hospital.site,
+        roster_key(tmp_path / "north/keys"),
+        Attempt(number=1, cohort=sites.roster),
+    )
+    specs = (sites.spec({"privacy": {"dishonest_sites": dishonest}}) for dishonest in (1, 2))
+    assert (
+        len({Masks.of(Request(run="a" * 32, spec=spec, attempt=attempt), "", site, key).label for spec in specs}) == 2
+    )
 
 
 def test_the_same_bytes_as_other_types_are_another_model_with_another_label(sites):
@@ -243,9 +242,7 @@ def test_a_key_that_is_set_in_mid_run_changes_the_job_even_at_its_default(sites)
 
 
 def test_a_job_in_stages_cannot_understate_its_rounds(sites):
-    message = sites.north.message("train", changed({}))
-    spec = wire.body(message.content, Request).spec
-    assert sites.ask(spec=spec.model_copy(update={"site_rounds": 1})).rule == "format"
+    assert sites.ask(spec=sites.spec({}).model_copy(update={"site_rounds": 1})).rule == "format"
 
 
 def test_the_approval_gives_both_epsilons_and_the_condition(tmp_path, model_of):
