@@ -28,7 +28,7 @@ def measure(sites: int, options: argparse.Namespace) -> dict[str, list[float]]:
         "together": [*together, f"compare.seeds={options.seeds}"],
         "alone": [*alone, 'compare.arms=["alone-non-private"]'],
     }.items():
-        out, overrides = options.out / f"{sites}-{name}", [*overrides, "server.evaluate_every=0"]
+        out, overrides = options.out / f"{sites}-{name}", [*overrides, "server.evaluate_every=0", "compare.epsilons=[]"]
         result = silotune.compare(RECIPE, data_root=options.data_root, overrides=overrides, out=out)
         found |= {name: arm.figures[MEAN]["accuracy"].seeds for name, arm in result.comparison.arms.items()}
     print(sites, {name: [round(score, 3) for score in scores] for name, scores in found.items()}, flush=True)
