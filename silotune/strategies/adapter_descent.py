@@ -11,7 +11,7 @@ from silotune.strategies.lowrank import Product, truncate
 from silotune.strategies.noisy_sum import MeanGradient
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.projection import left_basis
-from silotune.training.stage_sums import HEAD_WEIGHT
+from silotune.training.stage_sums import HEAD_WEIGHT, has_two_classes
 
 # Strength is the signal of a whole stage over its noise, for each root of the number of weights that it trains.
 _LEAST_STRENGTH, _FULL_STEP_STRENGTH, _AMPLE_FOR_THE_HEAD = 9.0, 10.0, 200.0
@@ -19,7 +19,7 @@ _STEP, _STEP_OF_A, _HEAD_RATE, _HEAD_NOISE, _MOMENTUM, _ROUNDS = 1.1, 0.03, 8.0,
 # A mean gradient this long, in clipping norms, means that a large part of the units is now wrong in the same way.
 _DERAILED = 0.25
 # A gradient that is shorter than this is not stretched to a full step, which would be unstable.
-_STABLE_BELOW = 0.3
+_STABLE_BELOW, _STABLE_FOR_TWO_CLASSES = 0.3, 0.12
 _A, _B = ".lora_A.weight", ".lora_B.weight"
 
 
@@ -63,7 +63,8 @@ class AdapterDescent:
         decay = caution * 2 * (rounds - done) / (rounds + 1)
         strength = float(gradient.planned_ratio[0]) * (rounds / size) ** 0.5
         length = _STEP * min(1.0, strength / _FULL_STEP_STRENGTH) * min(1.0, _ROUNDS / rounds) ** 0.5
-        rate = decay * length / max(self._response * max(math.sqrt(size * power), _STABLE_BELOW), 1e-12)
+        floor = _STABLE_FOR_TWO_CLASSES if has_two_classes(self._spec) else _STABLE_BELOW
+        rate = decay * length / max(self._response * max(math.sqrt(size * power), floor), 1e-12)
         result = dict(weights)
         for layer in layers(weights):
             result |= self._moved(weights, layer, rate)

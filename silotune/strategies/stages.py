@@ -20,7 +20,15 @@ from silotune.strategies.noisy_sum import Contributor, MeanGradient, Strength
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.head_basis import Centre, HeadBasis
 from silotune.training.optimizer import Optimizer, rate_factor
-from silotune.training.stage_sums import CENTRE, COUNTING, RESPONSE, clip_norm, label_of_coordinates, trained_slots
+from silotune.training.stage_sums import (
+    CENTRE,
+    COUNTING,
+    RESPONSE,
+    clip_norm,
+    has_two_classes,
+    label_of_coordinates,
+    trained_slots,
+)
 from silotune.training.weights import flatten, unflatten
 
 _LEAD = "lead"
@@ -113,8 +121,7 @@ class StagedTraining:
         )
         moved = lead / (1 + AVERAGING * done)
         self.state[_LEAD] = (lead - moved).numpy()
-        two_classes = spec.task == "multi-label" or (len(spec.labels) == 2 and not spec.label_words)
-        if done + 1 == rounds and "adapters" in self.plans and two_classes:
+        if done + 1 == rounds and "adapters" in self.plans and has_two_classes(spec):
             moved[gradient.places] = _SOFTENING * (flat + moved)[gradient.places] - flat[gradient.places]
         return moved
 

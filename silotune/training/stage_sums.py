@@ -37,6 +37,8 @@ HEAD_WEIGHT = 0.2**0.5
 """In the adapters' stage, the head takes a fifth of a typical unit's squared norm."""
 
 _ADAPTER_WEIGHT, _A_WEIGHT = 0.8**0.5, 0.3
+# With two classes, clipping most gradients would give the units that are right as much say as those that are wrong.
+_OF_TWO_CLASSES = 0.25
 _CLIP_NORM = 0.5
 _NUMBERS_AT_ONCE = 2**20
 
@@ -49,6 +51,11 @@ def clip_norm(recipe: Recipe, stage: Stage) -> float:
         return 1.0
     own = "clip_norm" in recipe.privacy.model_fields_set or recipe.task == "generation"
     return recipe.privacy.clip_norm if own else _CLIP_NORM
+
+
+def has_two_classes(recipe: Recipe) -> bool:
+    """Whether each row of a head that is trained from nothing tells two classes apart."""
+    return recipe.task == "multi-label" or (len(recipe.labels) == 2 and not recipe.label_words)
 
 
 def origin(learner: Learner) -> Weights:
@@ -115,7 +122,7 @@ def stage_total(
 
 def _balanced(learner: Learner) -> Learner:
     """The same learner, with the clipping norm divided between its tensors as the adapters' steps expect."""
-    b = _ADAPTER_WEIGHT / ADAPTERS
+    b = _ADAPTER_WEIGHT / ADAPTERS * (_OF_TWO_CLASSES if has_two_classes(learner.recipe) else 1.0)
     weights, balanced = {"head": HEAD_WEIGHT, "b": b, "a": _A_WEIGHT * b}, copy(learner)
     balanced.scales = {slot.name: learner.scales[slot.name] / weights[slot.kind] for slot in learner.architecture.slots}
     return balanced
