@@ -120,7 +120,6 @@ def _site(job: Job, name: str, parts: dict[str, Partition]) -> Site:
         mechanisms=[job.privacy.mechanism],
         evaluation=given.release,
         scorers=list(scoring.scorers().values()),
-        arithmetic="batched",
         full_fine_tuning=job.training.mode == "full",
         approval="automatic",
         max_rank=job.lora.rank,

@@ -73,7 +73,7 @@ def caveats(job: Job, manifest: Manifest, sites: Mapping[str, SiteSummary], batc
             "The guarantee needs each site to have run Silotune's own code, with its ledger intact. `silotune site "
             "start` sees to the first; a plain Flower SuperNode runs whatever code the operator sends."
         )
-    if batched and mechanism.isolates_rows and not manifest.simulated:
+    if batched and mechanism.isolates_rows:
         found.append(
             f"Some sites ({', '.join(batched)}) share passes between rows, which trusts the server not to craft its "
             "weights."

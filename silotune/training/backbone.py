@@ -20,8 +20,10 @@ from silotune.training.architecture import Architecture
 from silotune.training.assembly import assemble, checkpoint_layers
 from silotune.training.cache import FrozenCache
 from silotune.training.full import OwnWeights
+from silotune.training.isolation import checked_shapes
 from silotune.training.lora import AdapterContext
-from silotune.training.packing import MicroBatch, pads, spans
+from silotune.training.packing import MicroBatch, Shape, pads, spans
+from silotune.training.shapes import Shapes
 from silotune.training.stacks import Stack, stack_for
 from silotune.training.weights import view
 from silotune.training.word_rows import WordRows
@@ -45,6 +47,7 @@ class Backbone:
         self.model = assemble(architecture, compute, self.device, self.dtype, self.context)
         self.own = OwnWeights(self.model, architecture) if architecture.full else None
         self._checkpointing = compute.checkpointing
+        self._shapes: dict[int, Shapes] = {}
         self.word_rows = next((module for module in self.model.modules() if isinstance(module, WordRows)), None)
         if self.word_rows and not self._scores_words_by_rows(self.word_rows):
             raise InputError(
@@ -63,7 +66,7 @@ class Backbone:
     @contextmanager
     def adapted(self, flat: torch.Tensor) -> Iterator[None]:
         """Apply the adapters in a flat vector of trainable weights."""
-        cast = flat.to(self.device, self.dtype)
+        cast, before = flat.to(self.device, self.dtype), (self.context.tensors, self.context.gradients)
         self.context.tensors = {slot.name: view(cast, slot) for slot in self.architecture.slots}
         try:
             if self.own:
@@ -72,25 +75,42 @@ class Backbone:
         finally:
             if self.own:
                 self.own.change(None)
-            self.context.tensors, self.context.gradients = {}, None
+            self.context.tensors, self.context.gradients = before
 
     def mixed_precision(self) -> torch.autocast:
         """For full fine-tuning, where bf16 is asked for: products in that, and weights and their gradients in fp32."""
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self._mixed)
 
-    def spans(self, examples: Sequence[Example], max_rows: int = 4096) -> Iterator[slice]:
-        """How to cut examples into micro-batches for `forward`."""
-        if self.architecture.head_only:
-            # Only one vector a row is kept, and `_frozen_rows` makes its own passes.
-            return spans([1] * len(examples), max_rows, max_rows, padded=False)
-        return self._passes(examples, max_rows)
+    def batches(
+        self, examples: Sequence[Example], isolated: bool = False, max_rows: int = 4096
+    ) -> Iterator[tuple[slice, MicroBatch]]:
+        """Cut examples, in order, into micro-batches for `forward`."""
+        if not self.architecture.head_only:
+            return self._passes(examples, isolated, max_rows)
+        # Only one vector a row is kept, and `_frozen_rows` makes its own passes.
+        cuts = spans([1] * len(examples), max_rows, max_rows, padded=False)
+        return ((span, self.batch(examples[span], isolated)) for span in cuts)
 
-    def _passes(self, examples: Sequence[Example], max_rows: int = 4096) -> Iterator[slice]:
+    def _passes(
+        self, examples: Sequence[Example], isolated: bool, max_rows: int = 4096
+    ) -> Iterator[tuple[slice, MicroBatch]]:
         lengths = [len(example.ids) for example in examples]
-        return spans(lengths, self.max_tokens, max_rows if self.stack else 1, pads(self.device))
+        if isolated:
+            return ((span, self.batch(examples[span], True, shape)) for span, shape in self.shapes.cut(lengths))
+        cuts = spans(lengths, self.max_tokens, max_rows if self.stack else 1, pads(self.device))
+        return ((span, self.batch(examples[span])) for span in cuts)
 
-    def batch(self, examples: Sequence[Example]) -> MicroBatch:
-        return MicroBatch(examples, self.device, self.architecture.config.pad_token_id or 0, self.architecture.prompt)
+    @property
+    def shapes(self) -> Shapes:
+        """Those in which rows may share a pass and stay isolated. Kernels divide their work by the thread count."""
+        threads = torch.get_num_threads()
+        if threads not in self._shapes:
+            self._shapes[threads] = checked_shapes(self)
+        return self._shapes[threads]
+
+    def batch(self, examples: Sequence[Example], isolated: bool = False, shape: Shape | None = None) -> MicroBatch:
+        pad_id, prompt = self.architecture.config.pad_token_id or 0, self.architecture.prompt
+        return MicroBatch(examples, self.device, pad_id, prompt, isolated=isolated, shape=shape)
 
     def forward(self, batch: MicroBatch, cache: FrozenCache | None = None) -> torch.Tensor:
         """What the final linear layer reads: [rows, features] to classify, and [tokens, hidden] to generate.
@@ -107,8 +127,13 @@ class Backbone:
                 hidden = self._layers(stack, range(self._lowest), stack.embed(batch), batch)
         else:
             rows = zip(self._frozen_rows(batch, cache), batch.widths, strict=True)
-            hidden = torch.cat([row if len(row) == n else pad(row, (0, 0, 0, n - len(row))) for row, n in rows])
-        return stack.finish(self._layers(stack, range(self._lowest, stack.depth), hidden, batch))
+            hidden = batch.joined([row if len(row) == n else pad(row, (0, 0, 0, n - len(row))) for row, n in rows])
+        return self._finished(stack, self._lowest, hidden, batch)
+
+    def whole(self, batch: MicroBatch) -> torch.Tensor:
+        """As `forward`, in this very batch and through every layer of the fast path."""
+        assert self.stack is not None
+        return self._finished(self.stack, 0, self.stack.embed(batch), batch)
 
     def stock(self, example: Example, model: Any = None, **options: Any) -> Any:
         """The model's own forward pass on one row. With nothing else in the pass, nothing can couple two units."""
@@ -148,7 +173,7 @@ class Backbone:
     def probe_features(self) -> torch.Tensor:
         """A classifier's features for the public text, with no adapter."""
         with torch.no_grad():
-            return torch.cat([self.forward(self.batch(self.probe[span])) for span in self.spans(self.probe)]).float()
+            return torch.cat([self.forward(batch) for _, batch in self.batches(self.probe)]).float()
 
     @cached_property
     def _lowest(self) -> int:
@@ -168,9 +193,8 @@ class Backbone:
         """For each row, the output of the layers that no adapter touches."""
         found = {example: value for example in batch.examples if cache and (value := cache.get(example)) is not None}
         if missing := [example for example in batch.examples if example not in found]:
-            values = (
-                value for span in self._passes(missing) for value in self._compute_frozen(self.batch(missing[span]))
-            )
+            passes = self._passes(missing, batch.isolated)
+            values = (value for _, each in passes for value in self._compute_frozen(each))
             for example, value in zip(missing, values, strict=True):
                 found[example] = value
                 if cache:
@@ -182,12 +206,13 @@ class Backbone:
         if stack is None:
             return [self._stock_features(example) for example in batch.examples]
         if self.architecture.head_only:
-            return self._whole(stack, batch).split(1)
+            return self.whole(batch).split(1)
         hidden = self._layers(stack, range(self._lowest), stack.embed(batch), batch)
         return [hidden[start : start + length] for start, length in zip(batch.starts, batch.lengths, strict=True)]
 
-    def _whole(self, stack: Stack, batch: MicroBatch) -> torch.Tensor:
-        return stack.finish(self._layers(stack, range(stack.depth), stack.embed(batch), batch))
+    def _finished(self, stack: Stack, first: int, hidden: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
+        outputs = stack.finish(self._layers(stack, range(first, stack.depth), hidden, batch))
+        return outputs[: len(batch)] if self.architecture.head else outputs
 
     @torch.no_grad()
     def _scores_words_by_rows(self, rows: WordRows) -> bool:
@@ -207,9 +232,8 @@ class Backbone:
     @torch.no_grad()
     def _agrees_with_stock(self) -> bool:
         """A configuration may switch on something that the fast path lacks. Compare the two on public text."""
-        assert self.stack is not None
         example = self.probe[0]
-        ours = self._whole(self.stack, self.batch([example])).float()
+        ours = self.whole(self.batch([example])).float()
         if self.architecture.head:
             theirs = self._stock_features(example).float()
         else:

@@ -1,11 +1,10 @@
-"""The classification head and its losses."""
+"""The classification head and the gradients of its losses."""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
 import torch
-from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
 
 from silotune.data.record import UNSUPERVISED, Example
 from silotune.privacy.mechanisms import mechanism_of
@@ -86,35 +85,25 @@ class Classifier:
         missed = -self._positive_weights.to(logits) * (-logits).sigmoid()
         return missed.where(flags == 1, logits.sigmoid()).where(flags != UNSUPERVISED, 0.0)
 
-    def losses(self, logits: torch.Tensor, batch: MicroBatch, weighted: bool = False) -> torch.Tensor:
-        """One loss for each row, from that row alone."""
-        records = [example.record for example in batch.examples]
-        if not self._multi_label:
-            return cross_entropy(logits, batch.tensor([record.label for record in records]), reduction="none")
-        flags = batch.tensor([record.flags for record in records], torch.float32)
-        weights = self._positive_weights if weighted else None
-        each = binary_cross_entropy_with_logits(logits, flags.clamp(min=0), pos_weight=weights, reduction="none")
-        return each.where(flags != UNSUPERVISED, 0.0).sum(1)
-
     def backward(
         self, flat: torch.Tensor, batch: MicroBatch, shares: list[float], into: RowGradients, cache: FrozenCache | None
     ) -> None:
         """Write the gradient of each row's loss, times its share, into that row of `into`."""
         features, matrix = self._backbone.forward(batch, cache).float(), self.basis.matrix(flat)
+
+        def gradients(rows: slice) -> tuple[torch.Tensor, ...]:
+            errors, inputs = self.head_gradient(matrix, features[rows].detach(), batch.examples[rows])
+            errors = errors * batch.tensor(shares[rows])[:, None]
+            upstream = self.basis.by_features(errors @ matrix)
+            return errors, inputs, upstream + errors @ self._own.weight.to(errors) if self._own else upstream
+
         with self._in_fp32():
-            inputs = self.basis.inputs(features)
-            scores = (inputs.detach() @ matrix.T).requires_grad_()
-            losses = self.losses(self._with_own(scores, features.detach()), batch, weighted=True)
-            (errors,) = torch.autograd.grad(losses, scores, batch.tensor(shares))
-            for slot, columns in zip(self._slots, inputs.detach().split(self._slots[0].shape[1], dim=1), strict=True):
+            parts = [slice(row, row + 1) for row in range(len(batch))] if batch.isolated else [slice(None)]
+            errors, inputs, upstream = (torch.cat(each) for each in zip(*map(gradients, parts), strict=True))
+            for slot, columns in zip(self._slots, inputs.split(self._slots[0].shape[1], dim=1), strict=True):
                 into.add_products(slot, errors, columns)
-            factor = self.adapter_factor(flat)
-            outputs, upstream = [inputs], [errors @ matrix * factor]
-            if self._own:
-                outputs.append(self._own(features))
-                upstream.append(errors * factor)
-        if inputs.requires_grad:
-            torch.autograd.backward(outputs, upstream)
+        if features.requires_grad:
+            features.backward(upstream * self.adapter_factor(flat))
 
     def adapter_factor(self, flat: torch.Tensor) -> torch.Tensor | float:
         if self.response is None:
@@ -136,7 +125,7 @@ class Classifier:
             for example in backbone.probe:
                 batch = backbone.batch([example])
                 backbone.context.gradients = into = RowGradients(
-                    flat.new_empty(1, len(flat)), batch.runs, defaultdict(lambda: 1.0)
+                    flat.new_empty(1, len(flat)), batch, defaultdict(lambda: 1.0)
                 )
                 inputs = self._inputs(batch, basis)
                 row = torch.randn(inputs.shape, generator=generator)

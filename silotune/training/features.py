@@ -36,11 +36,13 @@ class Features:
 
     def _computed(self, examples: Sequence[Example]) -> Iterator[torch.Tensor]:
         learner, backbone = self._learner, self._learner.backbone
-        for span in backbone.spans(examples, 1) if learner.isolated else backbone.spans(examples):
+        for span, batch in backbone.batches(examples, learner.isolated):
             try:
-                yield from backbone.forward(backbone.batch(examples[span]), learner.cache).float().cpu().split(1)
+                yield from backbone.forward(batch, learner.cache).float().cpu().split(1)
             except Exception as error:
-                if learner.isolated:
+                if learner.isolated and len(batch) > 1:
+                    yield from (value for example in batch.examples for value in self._computed([example]))
+                elif learner.isolated:
                     log.error("A row's features could not be computed, and it counts as zero: %s", trace(error))
                     yield torch.full((1, backbone.probe_features.shape[1]), torch.nan)
                 elif isinstance(error, torch.OutOfMemoryError) and learner.use_less_memory():

@@ -10,6 +10,7 @@ from silotune.errors import InputError
 from silotune.schema.settings import Compute
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_GRADIENT_BYTES = {"cpu": 2**28, "cuda": 2**32}
 
 
 def choose_device(compute: Compute) -> torch.device:
@@ -39,6 +40,11 @@ def choose_tokens(compute: Compute, device: torch.device, width: int) -> int:
     """A GPU is fastest with few passes. A CPU gains nothing from long ones, so there a pass is held to about a
     gigabyte of activations. `width` is the model's hidden size times its depth."""
     return compute.micro_batch_tokens or (16384 if device.type == "cuda" else min(1024, max(256, 10**7 // width)))
+
+
+def most_gradients(device: torch.device, size: int) -> int:
+    """How many rows' gradients, each of `size` weights, to hold at once."""
+    return max(1, _GRADIENT_BYTES[device.type] // (4 * size))
 
 
 def keep_freed_memory() -> None:

@@ -86,6 +86,10 @@ class HeadBasis:
         inputs = self._stretched(features - self.offset.to(features), 1) / self.spread.to(features)
         return pad(inputs, (0, len(self.slots) - 1), value=self.constant)
 
+    def by_features(self, gradient: torch.Tensor) -> torch.Tensor:
+        """From a gradient by the `inputs` to that by the features."""
+        return self._stretched(gradient[:, : len(self.offset)], 1) / self.spread.to(gradient)
+
     def matrix(self, flat: torch.Tensor) -> torch.Tensor:
         return torch.column_stack([view(flat, slot) for slot in self.slots])
 
@@ -110,5 +114,7 @@ class HeadBasis:
     def _stretched(self, rows: torch.Tensor, power: int) -> torch.Tensor:
         for direction, factor in self.shrunk:
             direction, factor = direction.to(rows), factor.to(rows)
-            rows = rows + ((factor if power > 0 else 1 / factor) - 1) * torch.outer(rows @ direction, direction)
+            # As a product with one output, this would be rounded differently from one row to the next.
+            along = (rows * direction).sum(1, keepdim=True)
+            rows = rows + ((factor if power > 0 else 1 / factor) - 1) * (along * direction)
         return rows

@@ -131,6 +131,6 @@ def _by_row(
     ordered = sorted(examples, key=lambda example: -len(example.ids))
     results: dict[Example, torch.Tensor] = {}
     with backbone.adapted(flat):
-        for span in backbone.spans(ordered):
-            results.update(zip(ordered[span], compute(flat, backbone.batch(ordered[span])), strict=True))
+        for span, batch in backbone.batches(ordered, learner.isolated):
+            results.update(zip(ordered[span], compute(flat, batch), strict=True))
     return [results[example] for example in examples]

@@ -1,6 +1,8 @@
 """The loss on generated text. Logits exist only for the answer's tokens, and only a few at a time."""
 
+import math
 from collections.abc import Iterator
+from itertools import accumulate, pairwise
 
 import numpy as np
 import torch
@@ -48,7 +50,7 @@ class LanguageModel:
             return
         hidden = backbone.forward(batch, cache)[before]
         head = backbone.model.get_output_embeddings()
-        for chunk in self._chunks(len(hidden)):
+        for chunk in self._chunks(batch):
             yield head(hidden[chunk]).float(), targets[chunk]
 
     def backward(
@@ -65,17 +67,19 @@ class LanguageModel:
         head = self._backbone.model.get_output_embeddings()
         with torch.no_grad():
             upstream = torch.empty_like(hidden)
-            for chunk in self._chunks(len(hidden)):
+            for chunk in self._chunks(batch):
                 # The gradient of cross-entropy is the expected output embedding less the target's.
                 expected = head(hidden[chunk]).softmax(dim=1) @ head.weight
                 upstream[chunk] = (expected - head.weight[targets[chunk]]) * weights[chunk, None]
         hidden.backward(upstream)
 
-    def _chunks(self, tokens: int) -> list[slice]:
-        backbone = self._backbone
-        most = max(1, _LOGITS_AT_ONCE[backbone.device.type] // backbone.model.config.vocab_size)
-        size = -(-tokens // -(-tokens // most))
-        return [slice(start, start + size) for start in range(0, tokens, size)]
+    def _chunks(self, batch: MicroBatch) -> Iterator[slice]:
+        """Of the batch's target tokens. Isolated rows share none."""
+        backbone, counts = self._backbone, [len(example.targets) for example in batch.examples]
+        most = max(1, _LOGITS_AT_ONCE[backbone.device.type] // backbone.model.config.get_text_config().vocab_size)
+        for first, end in pairwise(accumulate(counts if batch.isolated else [sum(counts)], initial=0)):
+            size = math.ceil((end - first) / math.ceil((end - first) / most))
+            yield from (slice(start, min(start + size, end)) for start in range(first, end, size))
 
 
 def _targets(batch: MicroBatch) -> tuple[torch.Tensor, torch.Tensor]:

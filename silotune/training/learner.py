@@ -1,8 +1,9 @@
 """A backbone with a task: per-unit gradients for any batch, in memory that does not grow with the batch."""
 
 import logging
+from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import torch
 
@@ -12,7 +13,7 @@ from silotune.schema.spec import Recipe
 from silotune.training.backbone import Backbone
 from silotune.training.cache import FrozenCache
 from silotune.training.classifier import Classifier
-from silotune.training.hardware import to_device
+from silotune.training.hardware import most_gradients, to_device
 from silotune.training.head_basis import Centre
 from silotune.training.language import LanguageModel
 from silotune.training.lora import RowGradients
@@ -23,13 +24,11 @@ log = logging.getLogger(__name__)
 
 Unit = Sequence[Example]
 
-_GRADIENT_BYTES = {"cpu": 2**28, "cuda": 2**32}
-
 
 class Learner:
     """Rows that share a pass never mix, but the pass's shape decides how each row's products are rounded. That is
     harmless under ordinary weights. A server can send weights that blow rounding up into different gradients, and
-    then one unit moves the sum by many clipping norms. With `isolated`, every row has a pass of its own."""
+    then one unit moves the sum by many clipping norms. With `isolated`, a row's bits follow from that row alone."""
 
     def __init__(
         self,
@@ -59,9 +58,10 @@ class Learner:
         """
         backbone, size = self.backbone, self.architecture.size
         units = self._taught(units)
-        # Rows of equal length share their matrix products. A unit's rows stay together, so that at most one unit is
-        # unfinished at the end of a micro-batch.
-        units = sorted(units, key=lambda unit: max(len(example.ids) for example in unit), reverse=True)
+        # A unit's rows stay together, so that at most one unit is unfinished at the end of a micro-batch.
+        if not self.isolated:
+            # Rows of equal length share their matrix products.
+            units = sorted(units, key=lambda unit: max(len(example.ids) for example in unit), reverse=True)
         rows = [example for unit in units for example in unit]
         owners = [index for index, unit in enumerate(units) for _ in unit]
         ends = list(accumulate(len(unit) for unit in units))
@@ -73,25 +73,26 @@ class Learner:
             return
 
         means = to_device(torch.tensor(class_weights), backbone.device)
-        most_rows = 1 if self.isolated else max(1, _GRADIENT_BYTES[backbone.device.type] // (4 * size))
-        spans = list(backbone.spans(rows, most_rows))
-        buffer = flat.new_empty(max((span.stop - span.start for span in spans), default=0), size)
+        batches = deque(backbone.batches(rows, self.isolated, most_gradients(backbone.device, size)))
+        buffer = flat.new_empty(max((len(batch) for _, batch in batches), default=0), size)
         unfinished = None
         with backbone.adapted(flat):
-            for span in spans:
-                batch = backbone.batch(rows[span])
-                backbone.context.gradients = into = RowGradients(buffer[: len(batch)], batch.runs, factors)
+            while batches:
+                span, batch = batches.popleft()
+                backbone.context.gradients = into = RowGradients(buffer[: len(batch)], batch, factors)
                 self._backward(flat, batch, shares[span], into)
                 gradients = into.finish(self.architecture.slots)
-
-                first, last = owners[span.start], owners[span.stop - 1]
-                if last - first + 1 < len(batch):
-                    index = batch.tensor(owners[span]) - first
-                    gradients = gradients.new_zeros(last - first + 1, size).index_add_(0, index, gradients)
                 if unfinished is not None:
                     gradients[0] += unfinished
-                unfinished = gradients[-1].clone() if ends[last] > span.stop else None
-                if done := len(gradients) - (unfinished is not None):
+                first, last = owners[span.start], owners[span.stop - 1]
+                # In the unit's own order, so that its sum is rounded alike wherever the passes end.
+                for row, (before, owner) in enumerate(pairwise(owners[span]), 1):
+                    if owner == before:
+                        gradients[owner - first] += gradients[row]
+                    elif owner - first < row:
+                        gradients[owner - first] = gradients[row]
+                unfinished = gradients[last - first].clone() if ends[last] > span.stop else None
+                if done := last - first + (unfinished is None):
                     yield gradients[:done], means[first : first + done]
 
     def shares(self, units: Sequence[Unit]) -> tuple[list[float], list[float]]:
@@ -126,11 +127,11 @@ class Learner:
     def _whole_gradient(
         self, flat: torch.Tensor, rows: list[Example], shares: list[float], factors: dict[str, float]
     ) -> torch.Tensor:
-        backbone, into = self.backbone, RowGradients(flat.new_zeros(1, len(flat)), (), factors)
+        backbone, into = self.backbone, RowGradients(flat.new_zeros(1, len(flat)), None, factors)
         assert backbone.own is not None
         with backbone.adapted(flat), backbone.own.adding_gradients_to(into.matrix[0]), backbone.mixed_precision():
-            for span in backbone.spans(rows):
-                self._backward(flat, backbone.batch(rows[span]), shares[span], into)
+            for span, batch in backbone.batches(rows):
+                self._backward(flat, batch, shares[span], into)
         return into.matrix
 
 

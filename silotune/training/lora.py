@@ -1,55 +1,80 @@
 """A LoRA layer whose one backward pass yields a separate gradient for every row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.nn.functional import linear
+from torch.nn.functional import embedding_bag, linear
 from transformers.pytorch_utils import Conv1D
 
 from silotune.training.architecture import Slot
-from silotune.training.packing import Run
+from silotune.training.packing import MicroBatch, Run
 from silotune.training.weights import view
 
 
 class RowGradients:
     """Receives one micro-batch's gradients: a row of `matrix` for each of its rows, over all trainable tensors."""
 
-    def __init__(self, matrix: torch.Tensor, runs: Sequence[Run], factors: Mapping[str, float]) -> None:
+    def __init__(self, matrix: torch.Tensor, batch: MicroBatch | None, factors: Mapping[str, float]) -> None:
+        """With no `batch`, the matrix has one row, which takes the gradients of all."""
         self.matrix = matrix
-        self._runs = runs
+        self._batch = batch
         self._factors = factors
         self._written: set[str] = set()
 
-    def add_products(self, slot: Slot, left: torch.Tensor, right: torch.Tensor, factor: float = 1.0) -> None:
-        """Add to each row's gradient the sum, over that row's positions, of the outer products of left and right."""
-        rows, factor = len(self.matrix), factor * self._factors[slot.name]
+    def add_products(
+        self, slot: Slot, left: torch.Tensor, right: torch.Tensor, factor: float = 1.0, owner: int | None = None
+    ) -> None:
+        """Add to each row's gradient the sum, over that row's positions, of the outer products of left and right.
+
+        If a row is named as their `owner`, all the positions are that row's.
+        """
+        rows, batch, factor = len(self.matrix), self._batch, factor * self._factors[slot.name]
         if not factor:
             return
         target = view(self.matrix, slot).view(rows, left.shape[1], right.shape[1])
-        # A lone row owns every position, however the model arranged them; a pooled layer has one for each row.
-        runs = [Run(rows, len(left) // rows)] if rows in (1, len(left)) else self._runs
         # The matrix is never cleared: the first product overwrites. Only layers that are shared come here twice.
         keep = slot.name in self._written
         self._written.add(slot.name)
-        row = token = 0
-        for run in runs:
-            part = target[row : row + run.rows]
-            lefts = left[token : token + run.tokens].unflatten(0, (run.rows, run.width)).mT
-            rights = right[token : token + run.tokens].unflatten(0, (run.rows, run.width))
-            if left.dtype == part.dtype:
-                part.baddbmm_(lefts, rights, beta=float(keep), alpha=factor)
-            elif keep:
-                part.add_(lefts @ rights, alpha=factor)
-            else:
-                torch.mul(lefts @ rights, factor, out=part)
-            row, token = row + run.rows, token + run.tokens
+        if owner is not None:
+            (target if keep else target.zero_())[owner].add_((left.T @ right).float() * factor)
+        elif batch and batch.shape and len(left) == batch.tokens:
+            _write(target, _sums_by_row(left, right, batch), factor, keep)
+        elif batch and (batch.shape or len(left) == rows):
+            _write(target, left[:rows, :, None].float() * right[:rows, None], factor, keep)
+        else:
+            # A lone row owns every position, however the model arranged them.
+            row = token = 0
+            for run in batch.runs if batch and rows > 1 else [Run(1, len(left))]:
+                lefts = left[token : token + run.tokens].unflatten(0, (run.rows, run.width)).mT
+                rights = right[token : token + run.tokens].unflatten(0, (run.rows, run.width))
+                if left.dtype == target.dtype:
+                    target[row : row + run.rows].baddbmm_(lefts, rights, beta=float(keep), alpha=factor)
+                else:
+                    _write(target[row : row + run.rows], lefts @ rights, factor, keep)
+                row, token = row + run.rows, token + run.tokens
 
     def finish(self, slots: Sequence[Slot]) -> torch.Tensor:
         for slot in slots:
             if slot.name not in self._written:
                 self.matrix[:, slot.span] = 0.0
         return self.matrix
+
+
+def _sums_by_row(left: torch.Tensor, right: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
+    """[rows, left's width, right's]. A bag adds up its own tokens in order, so one call serves rows of any lengths."""
+    tokens, starts = batch.bags(left.shape[1])
+    weights = left[: len(tokens) // left.shape[1]].T.flatten()
+    sums = embedding_bag(tokens, right, starts, mode="sum", per_sample_weights=weights)
+    return sums.unflatten(0, (-1, len(batch))).transpose(0, 1)
+
+
+def _write(target: torch.Tensor, values: torch.Tensor, factor: float, keep: bool) -> None:
+    if keep:
+        target.add_(values.float() * factor)
+    else:
+        target.copy_(values).mul_(factor)
 
 
 class AdapterContext:
@@ -62,6 +87,16 @@ class AdapterContext:
         """By B's name: rows that stand in for B in the gradient of A, which is then the projection on them."""
         self.anchor = torch.zeros((), device=device, requires_grad=True)
         """Makes autograd visit the lowest adapters, whose inputs need no gradient."""
+        self.owner: int | None = None
+
+    @contextmanager
+    def owned_by(self, row: int) -> Iterator[None]:
+        """For inputs that are not the batch's tokens, and whose whole gradient belongs to one row."""
+        self.owner = row
+        try:
+            yield
+        finally:
+            self.owner = None
 
 
 class LoraLinear(torch.nn.Module):
@@ -102,7 +137,7 @@ class _Lora(torch.autograd.Function):
     def forward(ctx: Any, inputs: torch.Tensor, anchor: torch.Tensor, layer: LoraLinear) -> torch.Tensor:
         tensors = layer.context.tensors
         low = linear(inputs, tensors[layer.a.name])
-        ctx.layer = layer
+        ctx.layer, ctx.owner = layer, layer.context.owner
         ctx.save_for_backward(inputs, low)
         outputs = linear(inputs, layer.dense_weight(inputs.dtype), layer.bias)
         return outputs.addmm_(low, tensors[layer.b.name], alpha=layer.scaling)
@@ -114,9 +149,10 @@ class _Lora(torch.autograd.Function):
         inputs, low = ctx.saved_tensors
         upstream = upstream.contiguous()
         back = linear(upstream, tensors[layer.b.name])
-        gradients.add_products(layer.b, low, upstream, layer.scaling)
+        gradients.add_products(layer.b, low, upstream, layer.scaling, ctx.owner)
         basis = layer.context.bases.get(layer.b.name)
-        gradients.add_products(layer.a, back if basis is None else linear(upstream, basis), inputs, layer.scaling)
+        projected = back if basis is None else linear(upstream, basis)
+        gradients.add_products(layer.a, projected, inputs, layer.scaling, ctx.owner)
         if not ctx.needs_input_grad[0]:
             return None, None, None
         downstream = upstream @ layer.dense_weight(upstream.dtype)

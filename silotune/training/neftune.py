@@ -17,7 +17,7 @@ def noisy_embeddings(model: Any, batch: MicroBatch, alpha: float | None) -> Iter
     if not alpha:
         yield
         return
-    sizes = batch.tensor(np.repeat(alpha / np.sqrt(batch.lengths), batch.widths))
+    sizes = batch.joined([batch.tensor(np.repeat(alpha / np.sqrt(batch.lengths), batch.widths))])
 
     def add_noise(_module: Any, _inputs: Any, embedded: torch.Tensor) -> torch.Tensor:
         width = embedded.shape[-1]

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 
@@ -20,6 +21,7 @@ from silotune.training.architecture import Architecture, Slot, Weights
 from silotune.training.classifier import ADAPTERS, Classifier
 from silotune.training.features import Features
 from silotune.training.head_basis import Centre
+from silotune.training.isolation import public_row
 from silotune.training.learner import Learner, Unit
 from silotune.training.projection import projecting
 from silotune.training.trainer import batch_total
@@ -41,6 +43,10 @@ _ADAPTER_WEIGHT, _A_WEIGHT = 0.8**0.5, 0.3
 _OF_TWO_CLASSES = 0.25
 _CLIP_NORM = 0.5
 _NUMBERS_AT_ONCE = 2**20
+_BLOCK = 192
+"""Rows in one call of the head's arithmetic. Every common tile size divides it."""
+
+_isolating: dict[tuple[Architecture, int], bool] = {}
 
 Factors = Callable[[torch.Tensor, Sequence[Example]], tuple[torch.Tensor, torch.Tensor]]
 """From some rows' features, the two factors whose outer product is each row's vector."""
@@ -114,10 +120,48 @@ def stage_total(
         vectors = normalize(pad((rows - public.mean) / public.spread, (0, 1), value=COUNTING))
         return rows.new_ones(len(rows), 1), vectors
 
+    factors: Factors = direction if stage == "centre" else partial(classifier.head_gradient, matrix)
+    if learner.isolated:
+        # The server chooses the head and the centre, and could make either magnify a batch's rounding.
+        factors = partial(_in_blocks, factors, _BLOCK if _blocks_isolate(learner, direction, matrix.shape) else 1)
     if stage == "centre":
-        return _sum_of_products(learner, features, sample, plan, direction, (1, len(public.mean) + 1))[0]
-    total = _sum_of_products(learner, features, sample, plan, partial(classifier.head_gradient, matrix), matrix.shape)
+        return _sum_of_products(learner, features, sample, plan, factors, (1, len(public.mean) + 1))[0]
+    total = _sum_of_products(learner, features, sample, plan, factors, matrix.shape)
     return torch.cat([part.flatten() for part in total.split(architecture.head_inputs, dim=1)])
+
+
+def _in_blocks(
+    factors: Factors, block: int, features: torch.Tensor, rows: Sequence[Example]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """In calls of one shape. The last one is filled up."""
+    free = -len(rows) % block
+    blocks, filled = pad(features, (0, 0, 0, free)).split(block), [*rows, *[rows[0]] * free]
+    pairs = [factors(each.clone(), filled[at * block : (at + 1) * block]) for at, each in enumerate(blocks)]
+    left, right = (torch.cat(side)[: len(rows)] for side in zip(*pairs, strict=True))
+    return left, right
+
+
+def _blocks_isolate(learner: Learner, direction: Factors, shape: Sequence[int]) -> bool:
+    """Whether a row's factors are the same at every place in a block, on public inputs. In float64 nothing is hidden.
+
+    The head's basis is a public one with a shrunk direction, so that it takes every step that the server's can.
+    """
+    architecture, backbone = learner.architecture, learner.backbone
+    key = architecture, torch.get_num_threads()
+    if key not in _isolating:
+        public, generator = Centre.of(backbone.probe_features), torch.Generator().manual_seed(0)
+        plain = Classifier(backbone, learner.recipe, replace(public, direction=0.9 * normalize(public.mean, dim=0)))
+        inputs = torch.randn(_BLOCK, len(public.mean), dtype=torch.float64, generator=generator)
+        matrix = torch.randn(shape, dtype=torch.float64, generator=generator)
+        features = public.mean + public.spread * normalize(inputs)
+        rows = [public_row(backbone, 1)] * _BLOCK
+        _isolating[key] = all(
+            torch.equal(moved, still.roll(shift, 0))
+            for factors in (direction, partial(plain.head_gradient, matrix))
+            for shift in (1, _BLOCK // 2 + 1)
+            for still, moved in zip(factors(features, rows), factors(features.roll(shift, 0), rows), strict=True)
+        )
+    return _isolating[key]
 
 
 def _balanced(learner: Learner) -> Learner:
@@ -133,13 +177,7 @@ def _sum_of_products(
 ) -> torch.Tensor:
     def sum_over(units: Sequence[Unit]) -> torch.Tensor:
         rows = [example for unit in units for example in unit]
-        found = features.of(rows)
-        if learner.isolated:
-            # The server chooses the head and the centre, and could make either magnify a batch's rounding.
-            pairs = [factors(one.double(), [row]) for one, row in zip(found, rows, strict=True)]
-            left, right = (torch.cat(side) for side in zip(*pairs, strict=True))
-        else:
-            left, right = factors(torch.cat(found).double(), rows)
+        left, right = factors(torch.cat(features.of(rows)).double(), rows)
         shares, class_weights = (torch.tensor(each, dtype=torch.float64) for each in learner.shares(units))
         left, right = (side.unflatten(0, (len(units), -1)) for side in (left * shares[:, None], right))
         return plan.clip_and_sum_products(left, right, class_weights)

@@ -95,14 +95,18 @@ def batch_total(learner: GradientSource, flat: torch.Tensor, sample: Sequence[Un
 def _isolated_total(
     learner: GradientSource, flat: torch.Tensor, sample: Sequence[Unit], plan: StepPlan
 ) -> torch.Tensor:
-    """Here not even an error ties one unit to the rest: a failed reply would say that the unit was sampled."""
-    total = plan.zeros(flat)
-    for unit in sample:
-        try:
-            total += _total(learner, flat, [unit], plan)
-        except Exception as error:
+    """Here not even an error ties one unit to the rest: a failed reply would say that the unit was sampled.
+
+    After an error each half is done again. That changes no unit's gradient, which is the same in any company.
+    """
+    try:
+        return _total(learner, flat, sample, plan)
+    except Exception as error:
+        if len(sample) <= 1:
             log.error("A unit's gradient could not be computed, and counts as zero: %s", trace(error))
-    return total
+            return plan.zeros(flat)
+    middle = len(sample) // 2
+    return _isolated_total(learner, flat, sample[:middle], plan) + _isolated_total(learner, flat, sample[middle:], plan)
 
 
 def _total(learner: GradientSource, flat: torch.Tensor, sample: Sequence[Unit], plan: StepPlan) -> torch.Tensor:

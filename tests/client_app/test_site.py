@@ -214,10 +214,11 @@ def test_a_round_outside_the_job_is_refused(operator, number):
     assert (operator.send("train", round=number).rule, operator.charged()) == ("round", 0)
 
 
-@pytest.mark.parametrize(("policy", "most"), [({}, 1), ({"arithmetic": "batched"}, None)])
-def test_by_default_every_row_has_a_pass_of_its_own(tmp_path, model_of, monkeypatch, policy, most):
-    rows, backward = [], Classifier.backward
-    monkeypatch.setattr(Classifier, "backward", lambda *given: rows.append(len(given[2])) or backward(*given))
+@pytest.mark.parametrize(("policy", "isolated"), [({}, True), ({"arithmetic": "batched"}, False)])
+def test_by_default_rows_share_passes_only_in_checked_shapes(tmp_path, model_of, monkeypatch, policy, isolated):
+    batches, backward = [], Classifier.backward
+    monkeypatch.setattr(Classifier, "backward", lambda *given: batches.append(given[2]) or backward(*given))
     Operator(tmp_path, model_of("bert"), policy=policy).send("train", job={"training": {"batch_size": 50}})
-    assert sum(rows) == 2 * 60
-    assert max(rows) == most if most else max(rows) > 1
+    shared = [batch for batch in batches if len(batch) > 1]
+    assert shared
+    assert {(batch.isolated, batch.shape is not None) for batch in shared} == {(isolated, isolated)}

@@ -22,13 +22,13 @@ from tests import tiny
 LABELS = ["low", "mid", "high"]
 
 
-def learner(model, task="classification", cache=None, compute=None, **tables):
+def learner(model, task="classification", cache=None, compute=None, isolated=False, **tables):
     labels = [] if task == "generation" else LABELS
     tables["lora"] = {"rank": 4} | tables.get("lora", {})
     tables.setdefault("privacy", {"mechanism": "none"})
     recipe = Recipe.model_validate({"model": model, "task": task, "labels": labels, **tables})
     compute = Compute(**{"device": "cpu", "precision": "fp32", "micro_batch_tokens": 96} | (compute or {}))
-    return Learner(Backbone(Architecture.of(recipe), compute), recipe, cache)
+    return Learner(Backbone(Architecture.of(recipe), compute), recipe, cache, isolated)
 
 
 def weights(learner, seed=0):
@@ -63,6 +63,8 @@ def units(learner, sizes=(1, 3, 1, 1, 7, 1, 2), seed=0, pairs=False):
 def gradients(learner, units):
     """Each unit's gradient from one pass over them all, in the order of `units`."""
     rows = torch.cat([matrix.clone() for matrix, _ in learner.unit_gradients(flat(learner), units)]).cpu()
+    if learner.isolated:
+        return rows
     order = sorted(range(len(units)), key=lambda i: max(len(e.ids) for e in units[i]), reverse=True)
     return rows[np.argsort(order)]
 

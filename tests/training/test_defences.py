@@ -148,9 +148,9 @@ def test_full_fine_tuning_in_bf16_keeps_its_weights_in_fp32_and_nearly_the_same_
 
 def test_full_fine_tuning_in_bf16_keeps_the_head_in_fp32(model_of, monkeypatch):
     learner = rig.learner(model_of("bert"), compute={"precision": "bf16"}, training={"mode": "full"})
-    types, losses = set(), learner.objective.losses
+    types, errors = set(), learner.objective._errors
     monkeypatch.setattr(
-        learner.objective, "losses", lambda logits, *a, **k: types.add(logits.dtype) or losses(logits, *a, **k)
+        learner.objective, "_errors", lambda logits, rows: types.add(logits.dtype) or errors(logits, rows)
     )
     list(learner.unit_gradients(rig.flat(learner), rig.units(learner)))
     assert types == {torch.float32}

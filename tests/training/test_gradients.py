@@ -18,10 +18,13 @@ CASES += [("bert", "multi-label"), ("llama", "multi-label")]
 
 @pytest.mark.parametrize(("family", "task"), CASES)
 def test_gradients_equal_the_reference(model_of, tmp_path, device, family, task):
-    learner = rig.learner(model_of(family), task, compute={"device": device})
+    compute = {"device": device, "micro_batch_tokens": 128 if device == "cpu" else 512}
+    learner = rig.learner(model_of(family), task, compute=compute)
     units = rig.units(learner)
+    expected = rig.reference(learner, units, tmp_path)
     assert (learner.backbone.stack is not None) == (family in tiny.FAMILIES)
-    rig.assert_close(learner, rig.gradients(learner, units), rig.reference(learner, units, tmp_path), 1e-3)
+    for learner.isolated in (False, True):
+        rig.assert_close(learner, rig.gradients(learner, units), expected, 1e-3)
 
 
 @pytest.mark.parametrize("family", tiny.ENCODERS)

@@ -16,11 +16,15 @@ def attend(
     causal: bool,
     window: int | None = None,
 ) -> torch.Tensor:
-    """From [tokens, heads, size] to [tokens, heads * size]. `query` may instead hold one position for each row."""
-    if len(query) == len(key):
-        queries = batch.blocks(query)
+    """From [tokens, heads, size] to [tokens, heads * size]. `query` may instead hold one position for each row.
+
+    A token sees those that are less than `window` positions away. That needs a query for every token.
+    """
+    pooled = len(query) != len(key)
+    if pooled:
+        queries = list(query[: len(batch)].unsqueeze(1).split([run.rows for run in batch.runs]))
     else:
-        queries = list(query.unsqueeze(1).split([run.rows for run in batch.runs]))
+        queries = batch.blocks(query)
     outputs = []
     for run, q, k, v in zip(batch.runs, queries, batch.blocks(key), batch.blocks(value), strict=True):
         mask = _mask(run, causal, window, query.device)
@@ -34,13 +38,15 @@ def attend(
             enable_gqa=q.shape[2] != k.shape[2],
         )
         outputs.append(output.transpose(1, 2).flatten(2).flatten(0, 1))
-    return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+    return batch.in_slots(torch.cat(outputs)) if pooled else batch.joined(outputs)
 
 
 def _mask(run: Run, causal: bool, window: int | None, device: torch.device) -> torch.Tensor | None:
-    if not causal:
-        return None if run.real is None else run.real[:, None, None, :]
     # Padding is on the right, where causal attention never looks.
+    real = None if causal or run.real is None else run.real[:, None, None, :]
     if window is None or run.width <= window:
-        return None
-    return torch.ones(run.width, run.width, dtype=torch.bool, device=device).tril_().triu_(1 - window)
+        return real
+    near = torch.ones(run.width, run.width, dtype=torch.bool, device=device).triu_(1 - window)
+    near.tril_(0 if causal else window - 1)
+    # A padding token sees itself, so that no query is left with nothing.
+    return near if real is None else near & real | torch.eye(run.width, dtype=torch.bool, device=device)

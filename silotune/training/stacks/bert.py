@@ -89,10 +89,10 @@ class BertStack:
         def part(name: str) -> Any:
             return attrgetter(name)(self._layers[index])
 
-        kept = hidden[batch.read_at(causal=False)] if pool else hidden
+        kept = batch.read(hidden, causal=False) if pool else hidden
         if pool and self._mean_pooling:
             # What the last layer computes once `pooling.py` has made it a pooling layer, without its matrix products.
-            pooled = kept + MEAN_GAIN * _mean(hidden, batch)
+            pooled = kept + MEAN_GAIN * batch.mean(hidden)
             for norm in (names.first_norm, names.second_norm):
                 pooled = layer_norm(pooled, pooled.shape[1:], eps=part(norm).eps)
             return pooled
@@ -109,13 +109,3 @@ class BertStack:
                 hidden = step(hidden)
             return hidden
         return self._names.squash(linear(hidden.float(), self._dense.weight.float(), self._dense.bias.float()))
-
-
-def _mean(hidden: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
-    means = []
-    for run, block in zip(batch.runs, batch.blocks(hidden.float()), strict=True):
-        if run.real is None:
-            means.append(block.mean(1))
-        else:
-            means.append(block.where(run.real[:, :, None], 0.0).sum(1) / run.real.sum(1, keepdim=True))
-    return torch.cat(means)

@@ -22,8 +22,7 @@ class Gpt2Stack:
         query, key, value = attention.c_attn(layer.ln_1(hidden)).unflatten(1, (3, -1, attention.head_dim)).unbind(1)
         attended = attend(query, key, value, batch, attention.scaling, causal=True)
         if pool:
-            read = batch.read_at(causal=True)
-            hidden, attended = hidden[read], attended[read]
+            hidden, attended = batch.read(hidden, causal=True), batch.read(attended, causal=True)
         hidden = hidden + attention.c_proj(attended)
         return hidden + layer.mlp(layer.ln_2(hidden))
 

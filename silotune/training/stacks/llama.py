@@ -33,8 +33,7 @@ class LlamaStack:
         window = getattr(attention, "sliding_window", self._window)
         attended = attend(query, key, value, batch, attention.scaling, causal=True, window=window)
         if pool:
-            read = batch.read_at(causal=True)
-            hidden, attended = hidden[read], attended[read]
+            hidden, attended = batch.read(hidden, causal=True), batch.read(attended, causal=True)
         hidden = hidden + attention.o_proj(attended)
         return hidden + layer.mlp(_norm(layer.post_attention_layernorm, hidden))
 
