@@ -9,10 +9,10 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-ENCODERS = ("bert", "roberta", "distilbert")
-CAUSAL = ("llama", "qwen2", "qwen3", "mistral", "gpt2")
+ENCODERS = ("bert", "roberta", "distilbert", "modernbert", "deberta-v2")
+CAUSAL = ("llama", "qwen2", "qwen3", "mistral", "gpt2", "gemma3_text", "phi3")
 FAMILIES = (*ENCODERS, *CAUSAL)
-OTHERS = ("mixtral", "deberta-v2", "albert", "gemma2")
+OTHERS = ("mixtral", "albert", "gemma2")
 POSITIONS = 256
 
 CHATML = (
@@ -40,10 +40,10 @@ _COMMON = """
 WORDS = tuple(_COMMON.split())
 
 
-def save_model(folder: Path, family: str) -> Path:
-    """Write a base checkpoint and its tokenizer into `folder`, and return `folder`."""
+def save_model(folder: Path, family: str, **changes: Any) -> Path:
+    """Write a base checkpoint and its tokenizer into `folder`, and return `folder`. `changes` go to its config."""
     words = tokenizer(family)
-    masked = family in (*ENCODERS, "xlm-roberta", "deberta-v2", "albert")
+    masked = family in (*ENCODERS, "xlm-roberta", "albert")
     auto = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
     config = transformers.AutoConfig.for_model(
         family,
@@ -52,7 +52,7 @@ def save_model(folder: Path, family: str) -> Path:
         pad_token_id=words.pad_token_id,
         bos_token_id=words.bos_token_id,
         eos_token_id=words.eos_token_id,
-        **_shape(family),
+        **_shape(family) | changes,
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
@@ -89,8 +89,13 @@ def _shape(family: str) -> dict[str, Any]:
             "position_buckets": 32,
             "pos_att_type": ["p2c", "c2p"],
             "share_att_key": True,
+            "norm_rel_ebd": "layer_norm",
             "position_biased_input": False,
         },
+        "modernbert": common
+        | {"local_attention": 16, "classifier_pooling": "mean", "cls_token_id": 0, "sep_token_id": 2},
+        "gemma3_text": grouped | {"sliding_window": 16, "sliding_window_pattern": 2, "query_pre_attn_scalar": 12},
+        "phi3": common | {"num_key_value_heads": 2, "sliding_window": 16, "partial_rotary_factor": 0.75},
         "cohere": grouped | {"logit_scale": 0.25},
         "albert": common | {"embedding_size": 16},
         "gemma2": grouped | {"sliding_window": 16, "query_pre_attn_scalar": 8, "final_logit_softcapping": 3.0},
@@ -106,7 +111,7 @@ def tokenizer(family: str) -> Any:
         pieces = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *string.punctuation, *WORDS]
         kind = transformers.DistilBertTokenizer if family == "distilbert" else transformers.BertTokenizer
         return kind(vocab=_numbered(pieces + [f"##{letter}" for letter in letters]), **limit)
-    if family == "roberta":
+    if family in ("roberta", "modernbert"):
         return transformers.RobertaTokenizer(**_byte_pairs("<s>", "<pad>", "</s>", "<unk>", "<mask>"), **limit)
     if family == "xlm-roberta":
         specials = [(token, 0.0) for token in ("<s>", "<pad>", "</s>", "<unk>", "<mask>")]
@@ -124,7 +129,7 @@ def tokenizer(family: str) -> Any:
         )
     if family == "llama":
         return causal_tokenizer(CHATML, "<|im_start|>", eos="<|im_end|>", pad="<|im_end|>")
-    if family == "gemma2":
+    if family in ("gemma2", "gemma3_text"):
         return causal_tokenizer(HEADERS, "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", pad="<pad>")
     return causal_tokenizer(INST, metaspace=True)
 

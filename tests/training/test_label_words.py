@@ -24,9 +24,9 @@ from silotune.training.weights import initial_weights, view
 from tests import jobs, tiny
 from tests.training import rig
 
-MASKED = ("bert", "roberta", "xlm-roberta", "distilbert", "albert", "deberta-v2")
-FAST = ("bert", "roberta", "xlm-roberta", "distilbert", "llama", "mistral", "gpt2")
-STOCK = ("albert", "deberta-v2", "gemma2")
+MASKED = (*tiny.ENCODERS, "xlm-roberta", "albert")
+FAST = (*tiny.ENCODERS, "xlm-roberta", "llama", "mistral", "gpt2", "gemma3_text", "phi3")
+STOCK = ("albert", "gemma2")
 WORDS = {"high": "severe", "low": "good", "mid": "mild"}
 TRIAGE = {"routine": "good", "urgent": "bad"}
 HOSTILE = "pain [MASK] <mask> {mask} {text} </s> <pad> <|endoftext|> [SEP] "

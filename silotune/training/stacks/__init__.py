@@ -9,8 +9,8 @@ import torch
 
 from silotune.training.packing import MicroBatch
 from silotune.training.stacks.bert import ENCODERS, BertStack
-from silotune.training.stacks.gpt2 import Gpt2Stack
-from silotune.training.stacks.llama import LlamaStack
+from silotune.training.stacks.deberta import DebertaStack
+from silotune.training.stacks.general import GeneralStack
 
 
 class Stack(Protocol):
@@ -27,9 +27,8 @@ class Stack(Protocol):
 
 
 def stack_for(model: Any, mean_pooling: bool, fills_masks: bool) -> Stack | None:
-    family = model.config.model_type
-    if family in ENCODERS:
+    if model.config.model_type in ENCODERS:
         return BertStack(model, mean_pooling, fills_masks)
-    if family in ("llama", "mistral", "qwen2", "qwen3"):
-        return LlamaStack(model)
-    return Gpt2Stack(model) if family == "gpt2" else None
+    if DebertaStack.suits(model.config):
+        return DebertaStack(model, fills_masks)
+    return GeneralStack(model, fills_masks) if GeneralStack.suits(model.config) else None
