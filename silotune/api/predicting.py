@@ -14,11 +14,12 @@ from silotune.data.readers.table import locate, read_table
 from silotune.data.record import Record, Turn
 from silotune.data.records import to_records
 from silotune.errors import InputError
-from silotune.io.files import describe
+from silotune.io.files import describe, read_toml
 from silotune.schema.columns import Columns
 from silotune.schema.run import AdapterInfo
 from silotune.schema.settings import Compute
 from silotune.schema.spec import Recipe
+from silotune.server_app.folder import RunFolder
 from silotune.training.adapter import find_adapter, load_info, load_weights
 from silotune.training.architecture import Architecture
 from silotune.training.backbone import load_backbone
@@ -49,11 +50,13 @@ def predict(
     model: str | None = None,
     device: str = "auto",
     max_new_tokens: int = 256,
+    stream: bool | None = None,
 ) -> list[Prediction]:
     """Predict for `texts` or for each row of `file`, with a run folder or an adapter folder.
 
     A file is read with the job's templates; `columns` overrides any key of `[data]`. `model` says where the base
-    model is, if it has moved.
+    model is, if it has moved. `stream` reads the frozen layers from disk one at a time, as a run that streamed does
+    by default.
     """
     if bool(texts) == (file is not None) or isinstance(texts, str):
         raise InputError("Give either a list of texts or a file to predict for.")
@@ -61,7 +64,8 @@ def predict(
     info = load_info(folder)
     try:
         # Predictions should not depend on the machine, and should equal those of stock code.
-        compute, given = Compute(device=device, precision="fp32"), Columns.model_validate(dict(columns or {}))
+        compute = Compute(device=device, precision="fp32", stream=_streamed(folder) if stream is None else stream)
+        given = Columns.model_validate(dict(columns or {}))
     except ValidationError as error:
         raise InputError(describe(error)) from None
     records = typed_inputs(texts, info) if file is None else read_inputs(locate(str(file), Path.cwd()), given, info)
@@ -74,6 +78,13 @@ def predict(
         prompts = prompts_for(learner, encoder, records, max_new_tokens)
         return answered(records, generate(learner, weights, prompts, encoder.stop_ids, max_new_tokens))
     return classified(records, class_logits(learner, weights, encoder.prompts(records)), recipe)
+
+
+def _streamed(adapter: Path) -> bool:
+    run = RunFolder(adapter.absolute().parent)
+    if not (run.manifest.is_file() and run.job.is_file()) or run.is_split():
+        return False
+    return Compute.model_validate(read_toml(run.job).get("compute", {})).stream
 
 
 def answered(records: Sequence[Record], answers: Sequence[tuple[str, bool]]) -> list[Prediction]:

@@ -116,6 +116,9 @@ def predict(
     max_new_tokens: Annotated[int, typer.Option(min=1, help="Longest generated answer.")] = 256,
     model: Model = None,
     device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    stream: Annotated[
+        bool | None, typer.Option(help="Read the frozen layers from disk one at a time. Default: as the run did.")
+    ] = None,
 ) -> None:
     """Classify texts or generate answers with a trained adapter.
 
@@ -132,7 +135,7 @@ def predict(
     texts: list[str | tuple[str, str]] = list(zip(text or (), pair, strict=True)) if pair else list(text or ())
     columns = apply_overrides({}, overrides or ())
     results = silotune.predict(
-        run, texts, file=file, columns=columns, model=model, device=device, max_new_tokens=max_new_tokens
+        run, texts, file=file, columns=columns, model=model, device=device, max_new_tokens=max_new_tokens, stream=stream
     )
     predictions.write(results, out)
 

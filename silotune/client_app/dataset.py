@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -23,7 +24,7 @@ from silotune.schema.settings import Compute
 from silotune.schema.site import Dataset, RowSelection
 from silotune.schema.spec import Recipe
 from silotune.training.architecture import Architecture
-from silotune.training.cache import FrozenCache, shared_cache
+from silotune.training.cache import FrozenCache, new_cache, shared_cache
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +75,11 @@ class LocalDataset:
     def cache(self, compute: Compute) -> FrozenCache:
         if in_simulation_engine():
             return _engine_cache(self._architecture, compute)
-        return shared_cache(self._architecture, compute) or _keep("frozen", lambda: FrozenCache(compute.cache_mb))
+        return shared_cache(self._architecture, compute) or _keep("frozen", lambda: new_cache(compute))
+
+    def most_rows(self) -> int:
+        """From public values alone. The margin is for held-out rows, and for a declared size below the true one."""
+        return math.ceil(1.5 * self._dataset.size * (self._spec.privacy.max_rows_per_unit if self._dataset.unit else 1))
 
     def answers(self) -> AnswerCache:
         return _keep(("answers", self._folder), AnswerCache)
@@ -120,7 +125,7 @@ class LocalDataset:
 @lru_cache(maxsize=1)
 def _engine_cache(architecture: Architecture, compute: Compute) -> FrozenCache:
     """One for all the sites that a worker serves. Without it, every round on the head would run the whole model."""
-    return FrozenCache(compute.cache_mb)
+    return new_cache(compute)
 
 
 def _keep(key: Hashable, make: Callable[[], Value]) -> Value:

@@ -25,6 +25,7 @@ from silotune.privacy.outbound_log import OutboundLog
 from silotune.privacy.secure_sum import pinned
 from silotune.runtime.fleet import connection_fault
 from silotune.schema.columns import Columns
+from silotune.schema.settings import Training
 from silotune.schema.site import Site
 from silotune.schema.spec import Recipe
 from silotune.training.architecture import Architecture
@@ -123,7 +124,8 @@ def _model(site: Site, folder: Path, name: str) -> _Said:
     source = site.model_source(name, folder)
     digest = backbone_digest(source)
     # Any model that generates can also classify, so this form suits them all.
-    load_backbone(Architecture.of(Recipe(model=name, labels=["a", "b"]), source), site.compute)
+    training = Training(mode="head" if site.compute.stream else "lora")
+    load_backbone(Architecture.of(Recipe(model=name, labels=["a", "b"], training=training), source), site.compute)
     yield "ok", f"It loads. Its digest is {digest[:12]}."
 
 

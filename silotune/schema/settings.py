@@ -166,3 +166,4 @@ class Compute(Strict):
     checkpointing: bool = Field(False, description="Recompute activations in the backward pass, to save memory.")
     quantize: Literal["none", "4bit"] = Field("none", description="`4bit` is QLoRA, through the `qlora` extra.")
     cache_mb: int = Field(2048, ge=0, description="Memory for the outputs of frozen lower layers, shared by all sites.")
+    stream: bool = added(False, "Read the frozen lower layers from disk one at a time, and keep their outputs on disk.")

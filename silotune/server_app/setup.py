@@ -28,6 +28,7 @@ from silotune.training.architecture import Architecture, Weights
 from silotune.training.assembly import check_checkpoint
 from silotune.training.backbone import load_backbone
 from silotune.training.hardware import choose_device
+from silotune.training.streaming import check_streaming, streamed_layers
 from silotune.training.weights import initial_weights
 
 
@@ -78,6 +79,10 @@ def prepare(job: Job) -> Setup:
         raise InputError(f"{job.validation.file} is both a site's file and the public validation file. Use another.")
     architecture = Architecture.of(job)
     architecture.encoder(job.training)
+    if simulation.sites:
+        check_streaming(job, architecture, job.compute)
+    elif job.validation:
+        streamed_layers(architecture, job.compute)
     if job.label_words:
         _check_language_model(job, simulation, architecture)
     if job.canaries:
@@ -94,7 +99,7 @@ def _check_language_model(job: Job, simulation: Simulation, architecture: Archit
     if simulation.sites:
         load_backbone(architecture, job.compute)
     else:
-        check_checkpoint(architecture)
+        check_checkpoint(architecture, job.compute)
 
 
 def _check_canaries(job: Job, simulation: Simulation, architecture: Architecture) -> None:

@@ -25,9 +25,10 @@ from silotune.studies.statistics import estimate, verdict
 from silotune.training.adapter import load_info, save_adapter
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.backbone import load_backbone
-from silotune.training.cache import FrozenCache
+from silotune.training.cache import DiskCache, new_cache
 from silotune.training.hardware import choose_device
 from silotune.training.learner import Learner, group_units
+from silotune.training.streaming import check_streaming
 from silotune.training.trainer import train
 from silotune.training.weights import initial_weights
 
@@ -64,7 +65,12 @@ def compare_here(subject: Subject, recipe: Recipe, folder: Path) -> OwnCompariso
     federated, (trained, held_out) = subject.weights, subject.examples(holder)
     if not trained or not held_out:
         raise InputError(f"The data set '{recipe.dataset}' has no usable rows. `silotune site check` says why.")
-    units, backbone, cache = group_units(trained), load_backbone(architecture, compute), FrozenCache(compute.cache_mb)
+    units, backbone, cache = group_units(trained), load_backbone(architecture, compute), new_cache(compute)
+    if isinstance(cache, DiskCache):
+        check_streaming(recipe, architecture, compute)
+        size = sum(backbone.frozen.stored_bytes(len(example.ids)) for example in (*trained, *held_out))
+        cache.reserve(holder.name, size, folder)
+        backbone.frozen.fill([*trained, *held_out], False, cache)
     scorers = load_scorers(recipe.evaluation, True, subject.scorer_paths, choose_device(compute))
     plain = Privacy(mechanism="none", max_rows_per_unit=recipe.privacy.max_rows_per_unit)
     alone = recipe.model_copy(update={"privacy": plain})

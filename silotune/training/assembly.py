@@ -15,12 +15,39 @@ from silotune.training import hub
 from silotune.training.architecture import Architecture
 from silotune.training.lora import AdapterContext, LoraLinear
 from silotune.training.pooling import pooling_layer
+from silotune.training.streaming import StreamedModel
 from silotune.training.word_rows import WordRows
 
 
 def load_frozen(architecture: Architecture, dtype: torch.dtype, **options: Any) -> Any:
     """A plain transformers model with the fixed weights in place."""
     model, absent = hub.load_model(architecture.source, architecture.config, architecture.form, dtype, **options)
+    _fix(model, _fixed_weights(architecture, model, absent))
+    return model
+
+
+def load_streamed(architecture: Architecture, dtype: torch.dtype, device: torch.device, layers: int) -> StreamedModel:
+    """The same, with the first `layers` layers left on disk."""
+    streamed = StreamedModel(architecture, dtype, device)
+    fixed = _fixed_weights(architecture, streamed.model, streamed.absent)
+    with hub.loading(architecture.source, "the weights"):
+        streamed.read_all_but(layers)
+    _fix(streamed.model, fixed)
+    return streamed
+
+
+def check_checkpoint(architecture: Architecture, compute: Compute) -> None:
+    """That it has every weight. They are loaded in the checkpoint's own type, so that none needs converting."""
+    dtype = architecture.config.dtype or torch.float32
+    if compute.stream:
+        streamed = StreamedModel(architecture, dtype, torch.device("cpu"))
+        _fixed_weights(architecture, streamed.model, streamed.absent)
+    else:
+        load_frozen(architecture, dtype)
+
+
+def _fixed_weights(architecture: Architecture, model: Any, absent: set[str]) -> dict[str, torch.Tensor]:
+    """Those that are set by rule. Any other that is absent must be a trained one."""
     if architecture.words and any(not name.startswith(f"{model.base_model_prefix}.") for name in absent):
         raise InputError(
             f"The checkpoint of '{architecture.source}' has no language-model head, so it has no scores for label "
@@ -36,23 +63,26 @@ def load_frozen(architecture: Architecture, dtype: torch.dtype, **options: Any) 
             f"The checkpoint of '{architecture.source}' lacks {len(random)} weights, such as {random[0]}, which would "
             f"stay random. Use a checkpoint of a whole model that suits {architecture.task}."
         )
+    return fixed
+
+
+def _fix(model: Any, fixed: dict[str, torch.Tensor]) -> None:
     for name, value in fixed.items():
         model.get_parameter(name).copy_(value)
-    return model
-
-
-def check_checkpoint(architecture: Architecture) -> None:
-    """That it has every weight. They are loaded in the checkpoint's own type, so that none needs converting."""
-    load_frozen(architecture, architecture.config.dtype or torch.float32)
 
 
 def assemble(
-    architecture: Architecture, compute: Compute, device: torch.device, dtype: torch.dtype, context: AdapterContext
+    architecture: Architecture,
+    compute: Compute,
+    device: torch.device,
+    dtype: torch.dtype,
+    context: AdapterContext,
+    streamed: StreamedModel | None,
 ) -> Any:
     if architecture.full and compute.quantize != "none":
         raise InputError('Quantised weights cannot be trained. Remove `compute.quantize`, or use mode = "lora".')
     options = _four_bit(architecture, device, dtype) if compute.quantize == "4bit" else {}
-    model = load_frozen(architecture, dtype, **options)
+    model = streamed.model if streamed else load_frozen(architecture, dtype, **options)
     if architecture.head and architecture.prompt:
         cap = getattr(architecture.config.get_text_config(), "final_logit_softcapping", None)
         model.set_submodule(architecture.head, WordRows(model.get_output_embeddings(), architecture.prompt.words, cap))

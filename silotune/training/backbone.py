@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
@@ -17,18 +18,22 @@ from silotune.errors import InputError
 from silotune.schema.settings import Compute, Training
 from silotune.training import hardware
 from silotune.training.architecture import Architecture
-from silotune.training.assembly import assemble, checkpoint_layers
+from silotune.training.assembly import assemble, checkpoint_layers, load_streamed
 from silotune.training.cache import FrozenCache
+from silotune.training.frozen import FrozenRows
 from silotune.training.full import OwnWeights
 from silotune.training.isolation import checked_shapes
 from silotune.training.lora import AdapterContext
 from silotune.training.packing import MicroBatch, Shape, pads, spans
 from silotune.training.shapes import Shapes
 from silotune.training.stacks import Stack, stack_for
+from silotune.training.streaming import off_the_fast_path, streamed_layers
 from silotune.training.weights import view
 from silotune.training.word_rows import WordRows
 
 log = logging.getLogger(__name__)
+
+_STREAMED = "streamed"
 
 
 class Backbone:
@@ -41,10 +46,13 @@ class Backbone:
         # In bf16, a small change to a weight would be rounded away.
         self.dtype = torch.float32 if architecture.full else asked
         self._mixed = asked != self.dtype
-        width = getattr(architecture.config.get_text_config(), "hidden_size", 1) * architecture.depth
-        self.max_tokens = hardware.choose_tokens(compute, self.device, width)
+        self.hidden_size: int = getattr(architecture.config.get_text_config(), "hidden_size", 1)
+        self.max_tokens = hardware.choose_tokens(compute, self.device, self.hidden_size * architecture.depth)
         self.context = AdapterContext(self.device)
-        self.model = assemble(architecture, compute, self.device, self.dtype, self.context)
+        self.streamed = streamed_layers(architecture, compute)
+        """How many layers, from the input, are read from disk whenever they are needed."""
+        self._disk = load_streamed(architecture, self.dtype, self.device, self.streamed) if self.streamed else None
+        self.model = assemble(architecture, compute, self.device, self.dtype, self.context, self._disk)
         self.own = OwnWeights(self.model, architecture) if architecture.full else None
         self._checkpointing = compute.checkpointing
         self._shapes: dict[int, Shapes] = {}
@@ -56,6 +64,8 @@ class Backbone:
             )
         self.stack: Stack | None = stack_for(self.model, architecture.mean_pooling, architecture.form == "fill-mask")
         if self.stack and not self._agrees_with_stock():
+            if self.streamed:
+                raise off_the_fast_path(architecture)
             log.warning("This model differs from others of its family, so it will run one row at a time.")
             self.stack = None
         if compute.checkpointing and not self.stack:
@@ -86,19 +96,25 @@ class Backbone:
     ) -> Iterator[tuple[slice, MicroBatch]]:
         """Cut examples, in order, into micro-batches for `forward`."""
         if not self.architecture.head_only:
-            return self._passes(examples, isolated, max_rows)
-        # Only one vector a row is kept, and `_frozen_rows` makes its own passes.
+            return self.passes(examples, isolated, max_rows)
+        # Only one vector a row is kept, and `FrozenRows` makes its own passes.
         cuts = spans([1] * len(examples), max_rows, max_rows, padded=False)
         return ((span, self.batch(examples[span], isolated)) for span in cuts)
 
-    def _passes(
+    def passes(
         self, examples: Sequence[Example], isolated: bool, max_rows: int = 4096
     ) -> Iterator[tuple[slice, MicroBatch]]:
+        """Cut examples, in order, into passes through the layers."""
         lengths = [len(example.ids) for example in examples]
         if isolated:
             return ((span, self.batch(examples[span], True, shape)) for span, shape in self.shapes.cut(lengths))
         cuts = spans(lengths, self.max_tokens, max_rows if self.stack else 1, pads(self.device))
         return ((span, self.batch(examples[span])) for span in cuts)
+
+    @cached_property
+    def frozen(self) -> FrozenRows:
+        # A cycle would keep the model in memory until the garbage collector ran.
+        return FrozenRows(weakref.proxy(self))
 
     @property
     def shapes(self) -> Shapes:
@@ -119,21 +135,44 @@ class Backbone:
         """
         stack = self.stack
         if self.architecture.head_only:
-            return torch.cat(self._frozen_rows(batch, cache))
+            return torch.cat(self.frozen.of(batch, cache))
         if stack is None:
             return self._stock_features(batch.examples[0])
-        if cache is None or self._lowest == 0:
+        if self._lowest == 0 or (cache is None and not self.streamed):
             with torch.set_grad_enabled(self.own is not None and torch.is_grad_enabled()):
                 hidden = self._layers(stack, range(self._lowest), stack.embed(batch), batch)
         else:
-            rows = zip(self._frozen_rows(batch, cache), batch.widths, strict=True)
+            rows = zip(self.frozen.of(batch, cache), batch.widths, strict=True)
             hidden = batch.joined([row if len(row) == n else pad(row, (0, 0, 0, n - len(row))) for row, n in rows])
         return self._finished(stack, self._lowest, hidden, batch)
 
     def whole(self, batch: MicroBatch) -> torch.Tensor:
         """As `forward`, in this very batch and through every layer of the fast path."""
         assert self.stack is not None
-        return self._finished(self.stack, 0, self.stack.embed(batch), batch)
+        if not self.streamed:
+            return self._finished(self.stack, 0, self.stack.embed(batch), batch)
+        if _STREAMED not in batch.memo:
+            self.stream([batch])
+        return self._finished(self.stack, self.streamed, batch.memo.pop(_STREAMED), batch)
+
+    @torch.no_grad()
+    def stream(self, batches: Sequence[MicroBatch]) -> None:
+        """Take these batches through the streamed layers, reading each layer once. `whole` goes on from there."""
+        assert self.stack is not None
+        assert self._disk is not None
+        hidden = [self.stack.embed(batch) for batch in batches]
+        for index in range(self.streamed):
+            self._disk.hold(index)
+            for at, batch in enumerate(batches):
+                hidden[at] = self._layers(self.stack, range(index, index + 1), hidden[at], batch)
+        for batch, output in zip(batches, hidden, strict=True):
+            batch.memo[_STREAMED] = output
+
+    def frozen_outputs(self, batches: Sequence[MicroBatch]) -> list[torch.Tensor]:
+        """For each row of these passes, the output of the layers that no adapter touches."""
+        if self.streamed:
+            self.stream(batches)
+        return [row for batch in batches for row in self._frozen_output(batch)]
 
     def stock(self, example: Example, model: Any = None, **options: Any) -> Any:
         """The model's own forward pass on one row. With nothing else in the pass, nothing can couple two units."""
@@ -188,26 +227,16 @@ class Backbone:
                 hidden = stack.block(index, hidden, batch, pool)
         return hidden
 
-    @torch.no_grad()
-    def _frozen_rows(self, batch: MicroBatch, cache: FrozenCache | None) -> list[torch.Tensor]:
-        """For each row, the output of the layers that no adapter touches."""
-        found = {example: value for example in batch.examples if cache and (value := cache.get(example)) is not None}
-        if missing := [example for example in batch.examples if example not in found]:
-            passes = self._passes(missing, batch.isolated)
-            values = (value for _, each in passes for value in self._compute_frozen(each))
-            for example, value in zip(missing, values, strict=True):
-                found[example] = value
-                if cache:
-                    cache.put(example, value)
-        return [found[example] for example in batch.examples]
-
-    def _compute_frozen(self, batch: MicroBatch) -> Sequence[torch.Tensor]:
+    def _frozen_output(self, batch: MicroBatch) -> Sequence[torch.Tensor]:
         stack = self.stack
         if stack is None:
             return [self._stock_features(example) for example in batch.examples]
         if self.architecture.head_only:
             return self.whole(batch).split(1)
-        hidden = self._layers(stack, range(self._lowest), stack.embed(batch), batch)
+        if self.streamed:
+            hidden = batch.memo.pop(_STREAMED)
+        else:
+            hidden = self._layers(stack, range(self._lowest), stack.embed(batch), batch)
         return [hidden[start : start + length] for start, length in zip(batch.starts, batch.lengths, strict=True)]
 
     def _finished(self, stack: Stack, first: int, hidden: torch.Tensor, batch: MicroBatch) -> torch.Tensor:

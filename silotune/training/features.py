@@ -36,7 +36,7 @@ class Features:
 
     def _computed(self, examples: Sequence[Example]) -> Iterator[torch.Tensor]:
         learner, backbone = self._learner, self._learner.backbone
-        for span, batch in backbone.batches(examples, learner.isolated):
+        for span, batch in backbone.frozen.ahead(backbone.batches(examples, learner.isolated), learner.cache):
             try:
                 yield from backbone.forward(batch, learner.cache).float().cpu().split(1)
             except Exception as error:

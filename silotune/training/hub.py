@@ -96,17 +96,29 @@ def is_masked(config: Any) -> bool:
     return type(config) in MODEL_FOR_MASKED_LM_MAPPING and not config.to_dict().get("is_decoder")
 
 
-def skeleton(source: str, config: Any, form: Form) -> torch.nn.Module:
+def skeleton(source: str, config: Any, form: Form) -> Any:
     """The model's modules and shapes, with no weights."""
     with loading(source, f"a {form} form"), torch.device("meta"):
         return _auto_class(form).from_config(config, trust_remote_code=False)
 
 
-def load_model(source: str, config: Any, form: Form, dtype: torch.dtype, **options: Any) -> tuple[Any, set[str]]:
-    """The frozen model, and the names of the weights that the checkpoint did not supply."""
+def load_model(
+    source: str,
+    config: Any,
+    form: Form,
+    dtype: torch.dtype,
+    tensors: dict[str, torch.Tensor] | None = None,
+    **options: Any,
+) -> tuple[Any, set[str]]:
+    """The frozen model, and the names of the weights that the checkpoint did not supply.
+
+    `tensors` take the place of the checkpoint's files.
+    """
     with loading(source, "the weights"):
-        model, report = _auto_class(form).from_pretrained(
-            source,
+        kind = _auto_class(form) if tensors is None else type(skeleton(source, config, form))
+        model, report = kind.from_pretrained(
+            source if tensors is None else None,
+            state_dict=tensors,
             config=config,
             dtype=dtype,
             use_safetensors=True,

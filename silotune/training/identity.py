@@ -6,10 +6,10 @@ from functools import lru_cache
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
 from transformers.utils import cached_file
 
 from silotune.training import hub
+from silotune.training.stored import StoredTensors
 
 _INCIDENTAL = ("transformers_version", "_name_or_path", "architectures", "dtype", "torch_dtype")
 
@@ -17,23 +17,13 @@ _INCIDENTAL = ("transformers_version", "_name_or_path", "architectures", "dtype"
 @lru_cache(maxsize=4)
 def backbone_digest(source: str) -> str:
     """Of the weights, the configuration and the vocabulary. How the weights are cut into files does not matter."""
-    tensors = {}
+    stored, tensors = StoredTensors(source), {}
     with hub.loading(source, "the weights"):
-        for file in _weight_files(source):
-            with safe_open(file, "pt") as stored:
-                for name in stored.keys():  # noqa: SIM118
-                    value = stored.get_tensor(name)
-                    content = hashlib.sha256(value.reshape(-1).view(torch.uint8).numpy().data).hexdigest()
-                    tensors[name] = [str(value.dtype), list(value.shape), content]
+        for name in stored.shapes:
+            value = stored.read(name)
+            content = hashlib.sha256(value.reshape(-1).view(torch.uint8).numpy().data).hexdigest()
+            tensors[name] = [str(value.dtype), list(value.shape), content]
         config = json.loads(Path(cached_file(source, "config.json")).read_bytes())
     settings = {key: value for key, value in config.items() if key not in _INCIDENTAL}
     parts = [tensors, settings, hub.load_tokenizer(source).get_vocab()]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
-
-
-def _weight_files(source: str) -> list[str]:
-    try:
-        return [cached_file(source, "model.safetensors")]
-    except OSError:
-        index = json.loads(Path(cached_file(source, "model.safetensors.index.json")).read_bytes())
-        return [cached_file(source, name) for name in sorted(set(index["weight_map"].values()))]

@@ -74,7 +74,8 @@ def generate(
     # The prompts' last positions are a strided view, for which PyTorch would copy the output matrix once for each row.
     packing = backbone.model.get_output_embeddings().register_forward_pre_hook(lambda _, given: given[0].contiguous())
     with packing, backbone.adapted(flatten(learner.architecture, weights)):
-        tokens = (8 if backbone.device.type == "cuda" else 16) * backbone.max_tokens
+        # Every layer's keys and values stay in memory, also where its weights do not.
+        tokens = (4 if backbone.streamed else 8 if backbone.device.type == "cuda" else 16) * backbone.max_tokens
         for span in spans([len(prompts[i].ids) for i in order], tokens, _GENERATED_ROWS, padded=True):
             rows = [prompts[index].ids for index in order[span]]
             most = max(1, min(max_new_tokens, learner.architecture.longest_input - len(rows[0])))
@@ -131,6 +132,6 @@ def _by_row(
     ordered = sorted(examples, key=lambda example: -len(example.ids))
     results: dict[Example, torch.Tensor] = {}
     with backbone.adapted(flat):
-        for span, batch in backbone.batches(ordered, learner.isolated):
+        for span, batch in backbone.frozen.ahead(backbone.batches(ordered, learner.isolated), learner.cache):
             results.update(zip(ordered[span], compute(flat, batch), strict=True))
     return [results[example] for example in examples]

@@ -8,7 +8,8 @@ import hashlib
 import logging
 import random
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -20,7 +21,7 @@ from transformers.activations import ACT2CLS
 from silotune.data.record import Example, Record
 from silotune.training.hardware import most_gradients
 from silotune.training.lora import RowGradients
-from silotune.training.packing import Shape
+from silotune.training.packing import MicroBatch, Shape
 from silotune.training.shapes import Shapes
 from silotune.training.weights import flatten, initial_weights
 
@@ -52,10 +53,11 @@ def checked_shapes(backbone: "Backbone") -> Shapes:
     operations, groups = list(_sharp_operations(backbone, sizes[-1])), defaultdict(list)
     # A classifier's last layer works on the slots.
     if not architecture.head or all(_moves_alike(each, tried.slots) is not None for each in operations):
+        batches = _copies_in(backbone, [Shape(size, tried.slots) for size in sizes])
         for size in sizes:
             try:
                 found = [_moves_alike(each, size) for each in operations]
-                found.append(None if None in found else _copies_agree(backbone, Shape(size, tried.slots)))
+                found.append(None if None in found else _copies_agree(backbone, batches.pop(size)))
             except torch.OutOfMemoryError:
                 break
             if None not in found:
@@ -75,13 +77,25 @@ def public_row(backbone: "Backbone", length: int) -> Example:
     return Example(record, tuple(ids), targets=() if backbone.architecture.head else tuple(range(1, length)))
 
 
-def _copies_agree(backbone: "Backbone", shape: Shape) -> bytes | None:
-    """Fill every token and slot with copies of three rows. If the copies' outputs and gradients agree, the anchor's."""
-    architecture, typical = backbone.architecture, shape.tokens // shape.slots
-    lengths = [_ANCHOR, 2 * typical - _ANCHOR] * 2 + [typical] * (shape.slots - 4)
-    random.Random(shape.tokens).shuffle(lengths)
-    rows = {length: public_row(backbone, length) for length in {*lengths}}
-    batch = backbone.batch([rows[length] for length in lengths], True, shape)
+def _copies_in(backbone: "Backbone", shapes: Sequence[Shape]) -> dict[int, MicroBatch]:
+    """By its tokens, a batch of each shape in which copies of three rows fill every token and slot."""
+    batches = {}
+    for shape in shapes:
+        typical = shape.tokens // shape.slots
+        lengths = [_ANCHOR, 2 * typical - _ANCHOR] * 2 + [typical] * (shape.slots - 4)
+        random.Random(shape.tokens).shuffle(lengths)
+        rows = {length: public_row(backbone, length) for length in {*lengths}}
+        batches[shape.tokens] = backbone.batch([rows[length] for length in lengths], True, shape)
+    if backbone.streamed:
+        # Where they do not fit together, each reads the layers for itself.
+        with suppress(torch.OutOfMemoryError):
+            backbone.stream(list(batches.values()))
+    return batches
+
+
+def _copies_agree(backbone: "Backbone", batch: MicroBatch) -> bytes | None:
+    """If the copies' outputs and gradients agree, the anchor's."""
+    architecture, lengths = backbone.architecture, batch.lengths
     flat = flatten(architecture, initial_weights(architecture, 0))
     flat = (flat + 0.02 * _normal(len(flat))).to(backbone.device)
     with backbone.adapted(flat), torch.enable_grad():

@@ -26,7 +26,7 @@ from silotune.server_app.simulation import simulate
 from silotune.training.adapter import CHANGES, TENSORS, check_peft_config, load_info, load_weights
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.backbone import load_backbone
-from silotune.training.cache import FrozenCache, shared_cache
+from silotune.training.cache import new_cache, shared_cache
 from silotune.training.learner import Learner
 
 
@@ -77,7 +77,7 @@ class Subject:
 
     @cached_property
     def learner(self) -> Learner:
-        cache = shared_cache(self.architecture, self.compute) or FrozenCache(self.compute.cache_mb)
+        cache = shared_cache(self.architecture, self.compute) or new_cache(self.compute)
         return Learner(load_backbone(self.architecture, self.compute), self.recipe, cache)
 
     def examples(self, holder: Holder) -> tuple[list[Example], list[Example]]:
