@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from opacus import PrivacyEngine
 from peft import LoraConfig, get_peft_model
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, pad
 from torch.nn.utils.rnn import pad_sequence
 
 from silotune.data.record import Example
@@ -16,6 +16,7 @@ from silotune.training import hub
 from silotune.training.architecture import Architecture
 
 IGNORED = -100
+_MULTIPLE = 8
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,8 @@ class Options:
     clipping: str | None = None
     """Opacus's `grad_sample_mode`, or None for no privacy."""
     micro_batch: int | None = None
-    """None is the tutorial's one padded batch. A size also sorts by length and uses `logits_to_keep`."""
+    """None is the tutorial's one padded batch. A size also sorts by length, pads to a multiple of 8, and uses
+    `logits_to_keep`."""
     fp32_adapters: bool = True
     """PEFT's default on a bf16 model."""
 
@@ -73,9 +75,9 @@ class Peer:
             loss = rest[0] if options.clipping == "ghost" else loss
         self._model, self._optimizer, self._loss = model, optimizer, loss
 
-    def train(self, examples: Sequence[Example], steps: int) -> None:
+    def train(self, batches: Sequence[Sequence[Example]]) -> None:
         size = self._options.micro_batch
-        for _ in range(steps):
+        for examples in batches:
             rows = sorted(examples, key=lambda example: len(example.ids)) if size else examples
             parts = [rows[start : start + (size or len(rows))] for start in range(0, len(rows), size or len(rows))]
             for part in parts:
@@ -89,12 +91,14 @@ class Peer:
 
     def _backward(self, rows: Sequence[Example]) -> None:
         tensors = [torch.tensor(row.ids) for row in rows]
-        ids = pad_sequence(tensors, batch_first=True, padding_value=self._pad)
-        inputs: dict[str, Any] = {"input_ids": ids.to(self._device)}
         tuned = self._options.micro_batch is not None
+        # Fewer shapes mean fewer kernels to compile.
+        extra = (0, -max(map(len, tensors)) % _MULTIPLE if tuned else 0)
+        ids = pad(pad_sequence(tensors, batch_first=True, padding_value=self._pad), extra, value=self._pad)
+        inputs: dict[str, Any] = {"input_ids": ids.to(self._device)}
         # A causal model with padding on the right needs no mask, and is faster without.
         if not (tuned and rows[0].targets):
-            mask = pad_sequence([torch.ones_like(row) for row in tensors], batch_first=True)
+            mask = pad(pad_sequence([torch.ones_like(row) for row in tensors], batch_first=True), extra)
             inputs["attention_mask"] = mask.to(self._device)
         if rows[0].targets:
             labels = torch.full_like(ids, IGNORED)
@@ -103,7 +107,8 @@ class Peer:
                 labels[index, targets - 1] = ids[index, targets]
             inputs["use_cache"] = False
             if tuned:
-                inputs["logits_to_keep"] = kept = ids.shape[1] - min(row.targets[0] - 1 for row in rows)
+                first = min(row.targets[0] - 1 for row in rows)
+                inputs["logits_to_keep"] = kept = ids.shape[1] - first // _MULTIPLE * _MULTIPLE
                 labels = labels[:, -kept:]
         else:
             labels = torch.tensor([row.record.label for row in rows])

@@ -1,8 +1,9 @@
 """Speed and memory of one training step: Silotune with privacy, against PEFT with and without Opacus.
 
-Every contender has its own process. They take turns on the same examples, with the same type, threads and LoRA
-shape, and no dropout. Noise and the optimizer are inside the timing; Silotune's cache of frozen layers is off.
-The tuned peers get Silotune's settings of the memory allocator too.
+Every contender has its own process. They take turns, each step on a batch that none has seen, with the same type,
+threads and LoRA shape, and no dropout. Noise and the optimizer are inside the timing; Silotune's cache of frozen
+layers is off. `silotune` is the arithmetic that a real site uses by default. The tuned peers get Silotune's settings
+of the memory allocator too.
 """
 
 import multiprocessing
@@ -12,11 +13,12 @@ import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, replace
-from itertools import product
+from dataclasses import asdict, dataclass
+from itertools import chain, cycle, islice, product
 from pathlib import Path
 from typing import Any
 
+import in_a_run
 import meters
 import torch
 from peers import Options, Peer
@@ -27,72 +29,94 @@ from silotune.privacy.plan import Plan
 from silotune.schema.settings import Compute
 from silotune.training import hardware
 from silotune.training.architecture import Architecture
-from silotune.training.backbone import Backbone
+from silotune.training.backbone import load_backbone
 from silotune.training.learner import Learner, group_units
 from silotune.training.trainer import train
 from silotune.training.weights import initial_weights
 
 _CLIPPING = ("hooks", "ghost")
 
-_step: Callable[[Sequence[Example], int], object]
+_HEATS = (("silotune_batched", "silotune_run", "peft_tuned", "opacus_tuned"), ("peft",), ("opacus",))
+"""Silotune is in each. The two tutorial loops do not fit in memory together."""
+
+Batches = list[list[Example]]
+
+_turn: Callable[[Batches], float]
+"""Trains on some batches, and gives the tokens a second."""
 
 
 @dataclass(frozen=True)
 class Setting:
     workload: Workload
-    examples: list[Example]
-    device: torch.device
-    dtype: torch.dtype
-    steps: int
+    data_root: Path
+    compute: Compute
 
     @property
-    def tokens(self) -> int:
-        return sum(len(example.ids) for example in self.examples)
+    def device(self) -> torch.device:
+        return hardware.choose_device(self.compute)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return hardware.choose_dtype(self.compute, self.device)
+
+    def turns(self, count: int) -> list[Batches]:
+        """No example is in two batches, unless the file has too few."""
+        size, steps = self.workload.batch[self.device.type], 5 if self.device.type == "cuda" else 2
+        examples = cycle(self.workload.examples(self.data_root, count * steps * size))
+        return [[list(islice(examples, size)) for _ in range(steps)] for _ in range(count)]
 
 
 @dataclass(frozen=True)
 class Ours:
-    isolated: bool
-    """One row a pass, as at a site that does not trust the server's weights."""
+    arithmetic: str = "isolated"
+    whole_run: bool = False
 
 
-def _load(setting: Setting, options: Options | Ours) -> None:
-    """In a contender's process. The warm-up is short on a CPU, where no kernel has to be chosen for a shape."""
-    global _step
+def _load(setting: Setting, options: Options | Ours, warm_up: Batches) -> None:
+    """In a contender's process."""
+    global _turn
     warnings.simplefilter("ignore")
     recipe = setting.workload.recipe
     if isinstance(options, Options):
-        _step = Peer(recipe, options, setting.device, setting.dtype).train
+        steps = Peer(recipe, options, setting.device, setting.dtype).train
         if options.micro_batch and setting.device.type == "cpu":
             hardware.keep_freed_memory()
     else:
-        precision = "bf16" if setting.dtype == torch.bfloat16 else "fp32"
-        compute = Compute.model_validate({"device": setting.device.type, "precision": precision})
-        learner = Learner(Backbone(Architecture.of(recipe), compute), recipe, isolated=options.isolated)
+        backbone = load_backbone(Architecture.of(recipe), setting.compute)
+        learner = Learner(backbone, recipe, isolated=options.arithmetic == "isolated")
         weights = initial_weights(learner.architecture, 0)
 
-        def _step(examples: Sequence[Example], steps: int) -> object:
-            plan = Plan(len(examples), 1.0, 1.0, 1.0, 1, steps)
-            return train(learner, weights, group_units(examples), plan, 1, recipe.labels)
+        def steps(batches: Sequence[Sequence[Example]]) -> None:
+            for examples in batches:
+                train(
+                    learner, weights, group_units(examples), Plan(len(examples), 1.0, 1.0, 1.0, 1, 1), 1, recipe.labels
+                )
 
-    whole = setting.device.type == "cuda" and options != Ours(isolated=True)
-    _step(setting.examples if whole else setting.examples[:1], 2 if whole else 1)
+    def _turn(batches: Batches) -> float:
+        if isinstance(options, Ours) and options.whole_run:
+            shape = len(batches[0]), len(batches)
+            return in_a_run.tokens_per_second(setting.workload, setting.data_root, setting.compute, *shape)
+        return _tokens(batches) / meters.seconds(lambda: steps(batches), setting.device)
+
+    steps(warm_up)
 
 
-def _measure(setting: Setting) -> tuple[float, int]:
-    took = meters.seconds(lambda: _step(setting.examples, setting.steps), setting.device)
-    return setting.steps * setting.tokens / took, meters.peak_bytes(setting.device)
+def _measure(setting: Setting, batches: Batches) -> tuple[float, int]:
+    return _turn(batches), meters.peak_bytes(setting.device)
+
+
+def _tokens(batches: Batches) -> int:
+    return sum(len(example.ids) for batch in batches for example in batch)
 
 
 def _process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("forkserver"))
 
 
-def _choose(setting: Setting) -> dict[str, Options | Ours]:
+def _choose(setting: Setting, turn: Batches, tutorials: bool) -> dict[str, Options | Ours]:
     """Each peer's fastest options. The way of clipping is settled first, and then the rest."""
-    # Half a batch is enough to rank them on a CPU, where a step is long and the largest micro-batch is smaller.
-    if setting.device.type == "cpu":
-        setting = replace(setting, examples=setting.examples[: len(setting.examples) // 2])
+    # One batch is enough to rank them on a CPU, where a step is long.
+    warm_up, batches = ([turn[0][:2]], turn[1:]) if setting.device.type == "cpu" else (turn[:2], turn[2:])
     sizes = setting.workload.micro_batches[setting.device.type]
     tuned = list(product(sizes, (True,) if setting.dtype == torch.float32 else (True, False)))
     speeds: dict[Options, float] = {}
@@ -100,8 +124,8 @@ def _choose(setting: Setting) -> dict[str, Options | Ours]:
     def speed(options: Options) -> float:
         if options not in speeds:
             try:
-                process.submit(_load, setting, options).result()
-                speeds[options] = process.submit(_measure, setting).result()[0]
+                process.submit(_load, setting, options, warm_up).result()
+                speeds[options] = process.submit(_measure, setting, batches).result()[0]
                 print(f"  {options}: {speeds[options]:,.0f} tokens/s", file=sys.stderr)
             except RuntimeError as error:
                 speeds[options] = 0.0
@@ -111,46 +135,46 @@ def _choose(setting: Setting) -> dict[str, Options | Ours]:
     with _process() as process:
         clipping = max((Options(mode, sizes[1]) for mode in _CLIPPING), key=speed).clipping
         return {
-            "silotune": Ours(isolated=False),
-            "silotune_isolated": Ours(isolated=True),
+            "silotune": Ours(),
+            "silotune_run": Ours(whole_run=True),
+            "silotune_batched": Ours("batched"),
             "peft": Options(),
             "peft_tuned": max((Options(None, *choice) for choice in tuned), key=speed),
-            "opacus": max((Options(mode) for mode in _CLIPPING), key=speed),
+            "opacus": max((Options(mode) for mode in _CLIPPING), key=speed) if tutorials else Options(clipping),
             "opacus_tuned": max((Options(clipping, *choice) for choice in tuned), key=speed),
         }
 
 
-def _operations(setting: Setting) -> int:
+def _operations(setting: Setting, batches: Batches) -> int:
     """Four for each frozen weight that a real token passes through in Silotune, which is fewer than in its peers:
     only answer tokens reach the output layer, and a classifier's last layer computes one position a row."""
-    architecture, examples = Architecture.of(setting.workload.recipe), setting.examples
+    architecture, examples = Architecture.of(setting.workload.recipe), list(chain(*batches))
     total = 0
     for name, depth in architecture.linears.items():
         outputs, inputs = architecture.features(name)
         pooled = architecture.head and depth == architecture.depth - 1 and not name.endswith(("key", "value"))
-        total += outputs * inputs * (len(examples) if pooled else setting.tokens)
+        total += outputs * inputs * (len(examples) if pooled else _tokens(batches))
     config = architecture.config
     return 4 * (total + config.vocab_size * config.hidden_size * sum(len(example.targets) for example in examples))
 
 
-def compare(setting: Setting, repeats: int) -> dict[str, Any]:
-    chosen = _choose(setting)
+def compare(setting: Setting, repeats: int, tutorials: bool) -> dict[str, Any]:
+    tuning, warm_up, *turns = setting.turns(2 + repeats)
+    heats, chosen = _HEATS if tutorials else _HEATS[:1], _choose(setting, tuning, tutorials)
+    chosen = {name: chosen[name] for name in ("silotune", *chain(*heats))}
     samples: dict[str, list[tuple[float, int]]] = {name: [] for name in chosen}
     ratios: dict[str, list[float]] = {name: [] for name in chosen}
     rates = []
-    # The two tutorial loops do not fit in memory together. So there are two heats, and Silotune is in both.
-    for heat in (("silotune", "silotune_isolated", "peft", "peft_tuned"), ("silotune", "opacus", "opacus_tuned")):
+    for heat in heats:
         with ExitStack() as stack:
-            meter, processes = stack.enter_context(_process()), {name: stack.enter_context(_process()) for name in heat}
+            meter = stack.enter_context(_process())
+            processes = {name: stack.enter_context(_process()) for name in ("silotune", *heat)}
             for name, process in processes.items():
-                process.submit(_load, setting, chosen[name]).result()
-            for _ in range(repeats):
+                process.submit(_load, setting, chosen[name], warm_up).result()
+            for turn in turns:
                 rates.append(meter.submit(meters.product_rate, setting.device, setting.dtype).result())
                 for name, process in processes.items():
-                    # On a GPU, one row a pass is so much slower that a part of the batch must do.
-                    brief = setting.device.type == "cuda" and name == "silotune_isolated"
-                    turn = replace(setting, examples=setting.examples[:16], steps=1) if brief else setting
-                    samples[name].append(process.submit(_measure, turn).result())
+                    samples[name].append(process.submit(_measure, setting, turn).result())
                     # A shared machine's speed drifts, so a ratio is taken within one turn.
                     ratios[name].append(samples["silotune"][-1][0] / samples[name][-1][0])
     result: dict[str, Any] = {
@@ -165,7 +189,9 @@ def compare(setting: Setting, repeats: int) -> dict[str, Any]:
     }
     ours = result["silotune"]
     ours["product_rate"] = statistics.median(rates)
-    ours["share_of_product_rate"] = ours["tokens_per_s"] / setting.tokens * _operations(setting) / ours["product_rate"]
+    batches = list(chain(*turns))
+    operations = ours["tokens_per_s"] / _tokens(batches) * _operations(setting, batches)
+    ours["share_of_product_rate"] = operations / ours["product_rate"]
     return result
 
 
@@ -191,6 +217,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
     parser.add_argument("--precision", choices=["auto", "fp32", "bf16"], default="auto")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--tutorials", action="store_true", help="Also time the peers as their tutorials use them.")
     parser.add_argument("--models", type=Path, help="A folder that holds the models, by the last part of their ids.")
     arguments = parser.parse_args()
     multiprocessing.set_forkserver_preload(["opacus", "peft", "silotune.training.trainer"])
@@ -200,10 +227,8 @@ def main() -> None:
     figures: dict[str, Any] = {"machine": meters.machine(device), "dtype": str(dtype), "workloads": {}}
     print(f"{figures['machine']}; {dtype}")
     for name in arguments.workloads:
-        workload = WORKLOADS[name].at(arguments.models)
-        examples = workload.examples(arguments.data_root, workload.batch[device.type])
-        setting = Setting(workload, examples, device, dtype, steps=5 if device.type == "cuda" else 1)
-        figures["workloads"][name] = compare(setting, arguments.repeats)
+        setting = Setting(WORKLOADS[name].at(arguments.models), arguments.data_root, compute)
+        figures["workloads"][name] = compare(setting, arguments.repeats, arguments.tutorials)
         show(name, figures["workloads"][name])
         meters.save(arguments.json, figures)
 

@@ -38,7 +38,8 @@ class Workload:
     def examples(self, data_root: Path, count: int) -> list[Example]:
         recipe, table = self.recipe, read_table(str(data_root / self.file), self.columns)
         records = to_records(table, self.columns, recipe.task, recipe.labels, strict=True).records
-        encoded = Architecture.of(recipe).encoder(recipe.training).encode(random.Random(0).sample(records, count))
+        chosen = random.Random(0).sample(records, min(count, len(records)))
+        encoded = Architecture.of(recipe).encoder(recipe.training).encode(chosen)
         return [example for example in encoded if example is not None]
 
 
