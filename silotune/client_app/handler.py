@@ -46,6 +46,7 @@ from silotune.training.head_basis import Centre
 from silotune.training.identity import backbone_digest
 from silotune.training.learner import Learner, Unit, group_units
 from silotune.training.stage_sums import CENTRE, origin, trained_slots
+from silotune.training.trial import try_public_rows
 from silotune.training.weights import digest_of
 
 log = logging.getLogger(__name__)
@@ -94,6 +95,8 @@ class RequestHandler:
         if self._score_policy != "none":
             self._local.examples("test")
             self._scorers(final=True)
+        if self._budget:
+            try_public_rows(self._learner())
         dataset = self._dataset
         enrolled = Enrolled(
             site=self._site.name,
@@ -139,6 +142,9 @@ class RequestHandler:
         request, spec, cohort = self._request, self._spec, len(masks.cohort) if masks else 1
         # All that can fail for want of a file or a model comes first, so that it costs nothing.
         learner, public = self._learner(), Weights()
+        if self._budget:
+            # Another program may have taken a real site's GPU since the last round.
+            try_public_rows(learner, again=learner.backbone.device.type == "cuda" and not request.simulated_site)
         if spec.stages and self._architecture.head:
             public = {} if CENTRE in weights else origin(learner)
             learner = self._learner(Centre.from_array((weights | public)[CENTRE]))
