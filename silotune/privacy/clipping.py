@@ -2,33 +2,33 @@
 
 import torch
 
-_BLOCK = 4096
-
-# Norms and products are rounded in fp32. Clipping this far inside the bound keeps the rounded result within it.
+# Clipping this far inside the bound keeps the result within it, however the sums are rounded.
 _MARGIN = 1 - 1e-5
 # A squared norm from Gram matrices is raised by this share of what it would be if nothing cancelled.
 _CANCELLATION = 1e-6
-_AT_ONCE = {"cpu": 2**18, "cuda": 2**26}
+_AT_ONCE = {"cpu": 2**20, "cuda": 2**26}
 
 
 def clipped_sum(gradients: torch.Tensor, clip_norm: float, weights: torch.Tensor) -> torch.Tensor:
     """Sum the rows of `gradients`, one for each unit, in float64, after scaling each to a norm within `clip_norm`.
 
     Guarantee: adding or removing a row moves the result by at most `clip_norm` in L2, whatever the row and its
-    weight hold. A row that is not finite counts as zero, and is overwritten.
+    weight hold. A row that is not finite counts as zero.
     """
     if gradients.dtype != torch.float32:
         raise TypeError(f"Gradients are clipped in float32, not {gradients.dtype}.")
-    norms = row_norms(gradients)
-    finite = norms.isfinite()
-    # Zero times NaN is NaN, so a zero factor is not enough. On a GPU, asking first would make the host wait.
-    if gradients.is_cuda or not finite.all():
-        gradients.masked_fill_(~finite[:, None], 0.0)
-    factors = (clip_norm * _MARGIN / norms).clamp(max=1.0) * weights.clamp(0.0, 1.0)
-    factors = factors.nan_to_num(nan=0.0).double()
-    # In fp32, one more row would change how all the others are rounded. Blocks keep the float64 copy small.
-    width = max(1, _AT_ONCE[gradients.device.type] // max(1, len(gradients)))
-    return torch.cat([factors @ block.double() for block in gradients.split(width, dim=1)])
+    total = gradients.new_zeros(gradients.shape[1], dtype=torch.float64)
+    count = max(1, _AT_ONCE[gradients.device.type] // max(1, len(total)))
+    for some, weight in zip(gradients.split(count), weights.clamp(0.0, 1.0).split(count), strict=True):
+        # In fp32, one more row could change how the others' norms and sum are rounded.
+        rows = some.double()
+        norms = torch.linalg.vector_norm(rows, dim=1)
+        finite = norms.isfinite()
+        # Zero times NaN is NaN, so a zero factor is not enough. On a GPU, asking first would make the host wait.
+        if rows.is_cuda or not finite.all():
+            rows.masked_fill_(~finite[:, None], 0.0)
+        total.addmv_(rows.T, ((clip_norm * _MARGIN / norms).clamp(max=1.0) * weight).nan_to_num(nan=0.0))
+    return total
 
 
 def clipped_sum_of_products(
@@ -46,11 +46,3 @@ def clipped_sum_of_products(
     factors = (clip_norm * _MARGIN / norms).clamp(max=1.0) * weights.clamp(0.0, 1.0)
     scaled = (left * factors.nan_to_num(nan=0.0)[:, None, None]).where(finite, 0.0)
     return scaled.flatten(0, 1).T @ right.where(finite, 0.0).flatten(0, 1)
-
-
-def row_norms(matrix: torch.Tensor) -> torch.Tensor:
-    """L2 norms, summed in blocks: one fp32 running sum over millions of squares can come out too small."""
-    whole = matrix.shape[1] // _BLOCK * _BLOCK
-    blocks = torch.linalg.vector_norm(matrix[:, :whole].unflatten(1, (-1, _BLOCK)), dim=2) if whole else matrix[:, :0]
-    rest = torch.linalg.vector_norm(matrix[:, whole:], dim=1, keepdim=True)
-    return torch.cat([blocks, rest], dim=1).square().sum(dim=1).sqrt()

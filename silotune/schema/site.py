@@ -74,7 +74,7 @@ class Policy(Strict):
     )
     scorers: list[str] = Field([], description="Models that a job may name for BERTScore and toxicity.")
     arithmetic: Literal["isolated", "batched"] = Field(
-        "isolated", description="`batched` is faster, and trusts the server not to send weights that magnify rounding."
+        "isolated", description="`batched` trusts the server not to send weights that magnify rounding."
     )
     full_fine_tuning: bool = Field(False, description="Permit changes to every weight, which show what words occur.")
     max_rank: Count = Field(64, description="Largest LoRA rank.")

@@ -123,7 +123,7 @@ def stage_total(
     factors: Factors = direction if stage == "centre" else partial(classifier.head_gradient, matrix)
     if learner.isolated:
         # The server chooses the head and the centre, and could make either magnify a batch's rounding.
-        factors = partial(_in_blocks, factors, _BLOCK if _blocks_isolate(learner, direction, matrix.shape) else 1)
+        factors = partial(_in_blocks, factors, _BLOCK if learner.backbone.shapes.sizes and _blocks_isolate(learner, direction, matrix.shape) else 1)
     if stage == "centre":
         return _sum_of_products(learner, features, sample, plan, factors, (1, len(public.mean) + 1))[0]
     total = _sum_of_products(learner, features, sample, plan, factors, matrix.shape)

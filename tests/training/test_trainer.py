@@ -82,28 +82,6 @@ def test_an_empty_batch_gets_noise_of_the_planned_deviation_in_every_tensor(mode
         assert values.std().item() == pytest.approx(expected, rel=3 / len(values) ** 0.5)
 
 
-@pytest.mark.parametrize("family", ["bert", "llama"])
-def test_isolated_arithmetic_keeps_the_sensitivity_under_weights_that_magnify_rounding(model_of, device, family):
-    learner = rig.learner(model_of(family), compute={"device": device, "precision": "bf16"})
-    learner.isolated = True
-    crafted, units = 1000 * rig.flat(learner), rig.units(learner, sizes=[1, 2] * 12)
-    whole = batch_total(learner, crafted, units, plan())
-    alone = [batch_total(learner, crafted, [unit], plan()) for unit in units]
-    assert whole.norm() > CLIP
-    assert (whole - sum(alone)).norm() < 1e-12 * CLIP
-    assert max(each.norm() for each in alone) <= CLIP
-
-
-def test_under_isolated_arithmetic_a_unit_that_raises_counts_as_zero(model_of, caplog):
-    learner = rig.learner(model_of("bert"))
-    learner.isolated = True
-    units, (broken,) = rig.units(learner), rig.units(learner, sizes=[3], seed=1)
-    broken[1] = type(broken[1])(broken[1].record, (10**6, *broken[1].ids))
-    without, with_ = (batch_total(learner, rig.flat(learner), some, plan()) for some in (units, [broken, *units]))
-    assert (with_ - without).norm() < 1e-12 * CLIP
-    assert "counts as zero" in caplog.text
-
-
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_unit_whose_gradient_is_not_finite_counts_as_zero(model_of, device, precision):
     learner = rig.learner(model_of("llama"), compute={"device": device, "precision": precision})

@@ -4,6 +4,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from silotune.training.packing import MicroBatch, Run
+from silotune.training.stacks.plain_attention import LONGEST, PlainAttention
 
 
 def attend(
@@ -21,6 +22,11 @@ def attend(
     A token sees those that are less than `window` positions away. That needs a query for every token.
     """
     pooled = len(query) != len(key)
+    plain = (
+        query.is_cpu and query.dtype == key.dtype == value.dtype == torch.bfloat16 and query.shape[2] == value.shape[2]
+    )
+    if plain and not pooled and batch.widths == batch.lengths and max(batch.lengths) <= LONGEST:
+        return PlainAttention.apply(query, key, value, batch, scale, causal, window).flatten(1)
     if pooled:
         queries = list(query[: len(batch)].unsqueeze(1).split([run.rows for run in batch.runs]))
     else:
