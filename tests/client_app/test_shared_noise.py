@@ -242,7 +242,10 @@ def test_a_key_that_is_set_in_mid_run_changes_the_job_even_at_its_default(sites)
 
 
 def test_a_job_in_stages_cannot_understate_its_rounds(sites):
-    assert sites.ask(spec=sites.spec({}).model_copy(update={"site_rounds": 1})).rule == "format"
+    spec = sites.spec({})
+    assert type(spec).model_validate_json(spec.model_dump_json()).digest == spec.digest
+    with pytest.raises(ValueError, match="every site takes part in every round"):
+        type(spec).model_validate_json(spec.model_copy(update={"site_rounds": 1}).model_dump_json())
 
 
 def test_the_approval_gives_both_epsilons_and_the_condition(tmp_path, model_of):

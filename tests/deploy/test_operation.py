@@ -9,8 +9,8 @@ import pytest
 
 import silotune
 from silotune.client_app.replies import fingerprint
-from silotune.privacy import ledger as ledger_module
 from silotune.privacy import outbound_log as outbound
+from silotune.privacy.ledger_format import FIRST_TABLES
 from silotune.schema.deployment import RECORDS
 from tests import jobs
 from tests.client_app.operator import Operator
@@ -157,7 +157,7 @@ def test_a_lost_log_is_given_up_only_on_request_and_says_so(operator, hospital):
 def test_a_ledger_of_format_1_opens_with_all_its_charges(operator, hospital):
     operator.ledger.path.unlink()
     with closing(sqlite3.connect(operator.ledger.path, isolation_level=None)) as db:
-        db.executescript(ledger_module._TABLES)
+        db.executescript(FIRST_TABLES)
         db.execute("INSERT INTO populations VALUES ('ward', 'patient', 8.0, 1e-5, 4)")
         db.execute("INSERT INTO events VALUES (1, '2026-01-01', 'ward', 'old', 1, 'dp-sgd', 0.2, 3.0, 7)")
         assert db.execute("PRAGMA user_version").fetchone() == (1,)

@@ -56,7 +56,7 @@ def test_the_plan_is_exactly_what_was_charged(ledger):
 
 def test_jobs_on_a_renamed_export_draw_on_the_same_lifetime(ledger):
     def spend(run, dataset):
-        budget = Budget(ledger, site(), spec(dataset=dataset), run)
+        budget = Budget(ledger, site(), spec(1.7, dataset=dataset), run)
         return sum(steps(budget.charge(number, 1.0)) for number in range(1, 6))
 
     # The third job gets more noise than it would alone, and takes the last of the lifetime.

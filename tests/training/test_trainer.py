@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from silotune.privacy.plain import PlainPlan
-from silotune.privacy.plan import Plan
+from silotune.privacy.plan import GRID, Plan
 from silotune.privacy.stream import SecureStream
 from silotune.schema.settings import Training
 from silotune.training import hardware
@@ -141,7 +141,9 @@ def test_out_of_memory_halves_the_micro_batch_and_keeps_the_sample(model_of, mon
         backward(flat, batch, *rest)
 
     monkeypatch.setattr(learner.objective, "backward", small_machine)
-    assert torch.allclose(change(learner, units, plan(rate=0.7)), expected, atol=1e-7)
+    # Other passes round differently, which may move a coordinate to the next point of the grid.
+    one_point = plan(rate=0.7).noise_deviation / GRID
+    assert torch.allclose(change(learner, units, plan(rate=0.7)), expected, atol=1.5 * one_point)
     assert learner.backbone.max_tokens == 100
 
 
