@@ -3,7 +3,9 @@
 Each run has a process of its own, so that its memory is its own.
 """
 
+import csv
 import multiprocessing
+import random
 import statistics
 import subprocess
 import sys
@@ -15,11 +17,13 @@ from pathlib import Path
 from typing import Any
 
 import meters
+import tomli_w
 import torch
 import transformers
 
 import silotune
 from silotune.client_app import handler, training_round
+from silotune.data.probe import PROBE_TEXTS
 from silotune.eval.evaluator import Evaluator
 from silotune.schema.run import Round
 
@@ -98,6 +102,41 @@ def large(data_root: Path) -> dict[str, Any]:
     return figures
 
 
+def _write_notes(path: Path, rows: int) -> None:
+    """Short made-up rows, of about 40 tokens."""
+    chance, words = random.Random(path.name), " ".join(PROBE_TEXTS).split()
+    notes = [(" ".join(chance.choices(words, k=chance.randrange(20, 45))), chance.choice("ab")) for _ in range(rows)]
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([("note", "label"), *notes])
+
+
+def stream(data_root: Path, rows: int = 300) -> dict[str, Any]:
+    """One private job, with adapters on the top two layers, resident and streamed. The checkpoint was just written, so
+    both runs read it from the system's cache."""
+    figures = {}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        _apart(_write_large_model, str(folder / "model"))
+        _write_notes(folder / "train.csv", rows)
+        _write_notes(folder / "test.csv", rows // 4)
+        job = {
+            "model": str(folder / "model"),
+            "labels": ["a", "b"],
+            "rounds": 4,
+            "data": {"text": "{note}", "label": "label"},
+            "lora": {"layers": 2},
+            "training": {"local_steps": 4, "max_length": 128},
+            "sites": {"clinic": {"epsilon": 3.0, "train": "train.csv", "test": "test.csv"}},
+        }
+        (folder / "job.toml").write_text(tomli_w.dumps(job))
+        for name, setting in (("streamed", "true"), ("resident", "false")):
+            figures[name] = each = run(str(folder / "job.toml"), folder, [f"compute.stream={setting}"])
+            print(f"1.7B weights, {name}: {each['peak_bytes'] / 1e9:.2f} GB at most, {each['seconds']:.0f} s")
+    ratio = figures["streamed"]["seconds"] / figures["resident"]["seconds"]
+    print(f"  streaming takes {ratio:.2f} times as long")
+    return figures | {"time_ratio": ratio}
+
+
 def sites(data_root: Path) -> dict[str, Any]:
     figures = {}
     for count in (10, 100):
@@ -126,7 +165,7 @@ def start(data_root: Path) -> dict[str, Any]:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (start, rounds, sites, large)}
+    parts = {part.__name__: part for part in (start, rounds, sites, large, stream)}
     parser = meters.parser(__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     arguments = parser.parse_args()

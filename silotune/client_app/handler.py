@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -41,11 +42,13 @@ from silotune.schema.run import AdapterInfo
 from silotune.schema.site import Participation, Site
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.backbone import load_backbone
+from silotune.training.cache import DiskCache, FrozenCache
 from silotune.training.hardware import choose_device
 from silotune.training.head_basis import Centre
 from silotune.training.identity import backbone_digest
 from silotune.training.learner import Learner, Unit, group_units
 from silotune.training.stage_sums import CENTRE, origin, trained_slots
+from silotune.training.streaming import check_streaming
 from silotune.training.trial import try_public_rows
 from silotune.training.weights import digest_of
 
@@ -97,6 +100,8 @@ class RequestHandler:
             self._scorers(final=True)
         if self._budget:
             try_public_rows(self._learner())
+        if self._site.compute.stream:
+            self._learner()
         dataset = self._dataset
         enrolled = Enrolled(
             site=self._site.name,
@@ -153,6 +158,10 @@ class RequestHandler:
             assumed = self._site.populations[self._job.population].dishonest_sites
             assert assumed is not None
             self._outbound.note_assumption(request, self._job.population, assumed)
+        # Under PowerDP a round may not use the cache. A short job leaves many units undrawn.
+        draws = spec.rounds * spec.training.local_steps * spec.batch_size(self._dataset.size)
+        if draws >= self._dataset.size and not self._mechanism.trusts_server:
+            learner.stream([example for unit in data.units for example in unit])
         site = TrainingRound(request, weights, data, self._budget, self._ledger, self._job, cohort)
         trained = self._mechanism.site_round(site)
         return trained and (trained[0], trained[1] | public)
@@ -209,6 +218,7 @@ class RequestHandler:
         stored = self._ledger.stored_reply(request.run, "scores", digest)
         if stored is None:
             units = group_units(self._local.examples("test"))
+            evaluator.learner.stream(self._local.examples("test"))
             plan = self._budget.charge_scores(request.round, unit_norm(self._spec, request.final, self._labels))
             stored = noisy_scores(evaluator, weights, units, plan, self._labels).model_dump_json().encode()
             self._ledger.store_reply(request.run, "scores", digest, stored)
@@ -225,8 +235,17 @@ class RequestHandler:
         if not first <= self._request.round <= self._spec.rounds:
             raise RefusalError("round", f"The job has rounds 1 to {self._spec.rounds}. Ask for one of those.")
 
+    @cached_property
+    def _cache(self) -> FrozenCache:
+        return self._local.cache(self._site.compute)
+
     def _learner(self, centre: Centre | None = None) -> Learner:
-        backbone, cache = load_backbone(self._architecture, self._site.compute), self._local.cache(self._site.compute)
+        check_streaming(self._spec, self._architecture, self._site.compute)
+        backbone, cache = load_backbone(self._architecture, self._site.compute), self._cache
+        if isinstance(cache, DiskCache):
+            longest = min(self._spec.training.max_length, self._architecture.longest_input)
+            size = self._local.most_rows() * backbone.frozen.stored_bytes(longest)
+            cache.reserve(self._site.name, size, self._ledger.path.parent)
         isolated = self._mechanism.isolates_rows and self._site.policy.arithmetic == "isolated"
         return Learner(backbone, self._spec, cache, isolated, self._spec.trains_a, centre)
 

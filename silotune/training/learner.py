@@ -75,10 +75,9 @@ class Learner:
         means = to_device(torch.tensor(class_weights), backbone.device)
         batches = deque(backbone.batches(rows, self.isolated, most_gradients(backbone.device, size)))
         buffer = flat.new_empty(max((len(batch) for _, batch in batches), default=0), size)
-        unfinished = None
+        unfinished, in_turn = None, (batches.popleft() for _ in range(len(batches)))
         with backbone.adapted(flat):
-            while batches:
-                span, batch = batches.popleft()
+            for span, batch in backbone.frozen.ahead(in_turn, self.cache):
                 backbone.context.gradients = into = RowGradients(buffer[: len(batch)], batch, factors)
                 self._backward(flat, batch, shares[span], into)
                 gradients = into.finish(self.architecture.slots)
@@ -94,6 +93,11 @@ class Learner:
                 unfinished = gradients[last - first].clone() if ends[last] > span.stop else None
                 if done := last - first + (unfinished is None):
                     yield gradients[:done], means[first : first + done]
+
+    def stream(self, examples: Sequence[Example]) -> None:
+        """Where layers are streamed, cache these rows together, so that later passes need not read the model."""
+        if self.backbone.streamed and self.cache:
+            self.backbone.frozen.fill(examples, self.isolated, self.cache)
 
     def shares(self, units: Sequence[Unit]) -> tuple[list[float], list[float]]:
         """Each row's share of its unit's loss, and each unit's class weight."""
