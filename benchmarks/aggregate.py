@@ -2,6 +2,8 @@
 
 Both take the same updates to the same rank, in float64, with the same block and number of iterations. The dense side
 forms the whole mean in one matrix product. A model's layers are all alike, so a few are timed and the rest are counted.
+The growth with the sites is timed twice: for sites that began from one adapter, as in a run, and for the worst case of
+unrelated ones, where no single step can be shown to be enough.
 With --data-root, a real run also shows the server's share of a round.
 """
 
@@ -24,6 +26,7 @@ from silotune.strategies.lowrank import ITERATIONS, OVERSAMPLING, Product, ortho
 from silotune.training.architecture import Weights
 
 RANK, SITES, TURNS = 8, 6, 5
+COUNTS = (6, 12, 24, 36, 48, 60)
 MODELS = {
     "roberta-large": (24, 2, [(1024, 1024)] * 4 + [(4096, 1024), (1024, 4096)]),
     "llama-7b": (32, 1, [(4096, 4096)] * 4 + [(11008, 4096)] * 2 + [(4096, 11008)]),
@@ -72,17 +75,23 @@ def seconds(way: Way, weights: Weights, updates: Sequence[Update]) -> float:
 
 
 def workload(depth: int, timed: int, shapes: list[tuple[int, int]]) -> dict[str, Any]:
-    weights, updates = round_of(shapes * timed, 60)
+    weights, updates = round_of(shapes * timed, COUNTS[-1])
     few, ways = updates[:SITES], {"dense": dense_mean, "factored": refactored_mean}
     figures: dict[str, Any] = {f"{name}_error": error(way(weights, few), weights, few) for name, way in ways.items()}
     turns = [[seconds(way, weights, few) * depth / timed for way in ways.values()] for _ in range(TURNS)]
-    counts = (6, 12, 24, 36, 48, 60)
-    growth = [[seconds(refactored_mean, weights, updates[:n]) * depth / timed for n in counts] for _ in range(TURNS)]
+    unrelated = {name: np.zeros_like(value) for name, value in weights.items()}
+
+    def growth(start: Weights, counts: Sequence[int]) -> dict[int, float]:
+        times = [[seconds(refactored_mean, start, updates[:n]) * depth / timed for n in counts] for _ in range(TURNS)]
+        return dict(zip(counts, np.median(times, axis=0).tolist(), strict=True))
+
     return figures | {
         "layers_timed": timed,
         "dense_s": statistics.median(dense for dense, _ in turns),
         "factored_s": statistics.median(factored for _, factored in turns),
-        "factored_s_by_sites": dict(zip(counts, np.median(growth, axis=0).tolist(), strict=True)),
+        "factored_s_by_sites": growth(weights, COUNTS),
+        "unrelated_s_by_sites": growth(unrelated, (COUNTS[0], COUNTS[-1])),
+        "most_sites_error": error(refactored_mean(weights, updates), weights, updates),
     }
 
 
@@ -109,6 +118,10 @@ def main() -> None:
             f"{name:14}{found['dense_s']:9.2f}{found['factored_s']:12.3f}{found['dense_s'] / found['factored_s']:7.0f}x"
             f"{found['factored_error']:13.5f}   {growth}"
         )
+        for case in ("factored", "unrelated"):
+            few, many = (found[f"{case}_s_by_sites"][count] for count in (COUNTS[0], COUNTS[-1]))
+            note = f", at an error of {found['most_sites_error']:.5f}" if case == "factored" else " if unrelated"
+            print(f"{'':14}{COUNTS[-1]} sites take {many:.2f} s, {many / few:.1f} times as long as {COUNTS[0]}{note}")
     if arguments.data_root:
         figures["run"] = run = real_run(arguments.data_root)
         print(f"A real round takes {run['round_s']:.1f} s, and the server {run['server_s']:.3f} s: {run['share']:.2%}")

@@ -20,6 +20,8 @@ _NEGLIGIBLE = 1e-14
 # Covers the rounding of sums of up to a million products.
 _ROUNDING = 1e-9
 _ORTHONORMAL = 1e-13
+# Eight random columns make a squared norm seem ten times too small less than once in a thousand tries.
+_PROBES, _PROBE_MARGIN = 8, 10.0
 
 _Gram = Callable[[np.ndarray], np.ndarray]
 
@@ -61,9 +63,46 @@ def orthonormal(columns: np.ndarray) -> np.ndarray:
 def truncate(product: Product, previous: np.ndarray) -> Product:
     """Nearly the best approximation of the rank of `previous`, an earlier A. Its A has orthonormal rows.
 
-    This is subspace iteration on the coefficients of `product.right`'s rows. Where the product has too low a rank, A is
-    filled up from `previous`, so that no row of it is dead.
+    Where the product has too low a rank, A is filled up from `previous`, so that no row of it is dead.
     """
+    # With fewer terms, the iteration's Gram matrices cost less than the one step.
+    many_terms = len(product.right) > 4 * (len(previous) + _PROBES)
+    return (_one_step(product, previous) if many_terms else None) or _iterated(product, previous)
+
+
+def singular_form(adapter: Product) -> Product:
+    """The same matrix as `U S` times `V^T`. Where it is zero, A's rows still span what they did."""
+    basis, triangle = np.linalg.qr(adapter.right.T.astype(np.float64))
+    u, values, turn = np.linalg.svd(adapter.left @ triangle.T, full_matrices=False)
+    return _padded(u * values, turn @ basis.T, len(adapter.right))
+
+
+def _one_step(product: Product, previous: np.ndarray) -> Product | None:
+    """One power step from `previous`, in time linear in the terms. None unless that is shown to be near the best.
+
+    Let U span the product M times `previous`, let E be the part of M outside U, and let V span `M^T U`, whose least
+    singular value is s. If `|E| < s`, then no rows leave a squared error that is lower than V's by more than
+    `|E V|^2 |E|^2 / (s^2 - |E|^2)`, in Frobenius norms. Of these only `|E|` is dear, so random columns estimate it.
+    """
+    rank, inputs = previous.shape
+    if min(len(product.left), inputs) < rank:
+        return None
+    probes = np.random.default_rng(0).standard_normal((inputs, _PROBES))
+    images = product.times(np.hstack([previous.T, probes]))
+    outputs = orthonormal(images[:, :rank])
+    basis, triangle = np.linalg.qr(product.transposed.times(outputs))
+    left = product.times(basis)
+    least = np.linalg.svd(triangle, compute_uv=False)[-1] ** 2
+    # `|E|^2` is the sum of these two: the result's squared error, and `|E V|^2`.
+    error = np.square(images[:, rank:] - left @ (basis.T @ probes)).sum() / _PROBES
+    gain = np.square(left - outputs @ triangle.T).sum()
+    gap = least - _PROBE_MARGIN * error - gain
+    settled = gap > _NEGLIGIBLE * np.square(triangle).sum() and gain * (error + gain) <= _SETTLED * error * gap
+    return Product(left, basis.T) if settled else None
+
+
+def _iterated(product: Product, previous: np.ndarray) -> Product:
+    """Subspace iteration on the coefficients of `product.right`'s rows, from a random start."""
     rank, inner = len(previous), len(product.right)
     width = min(max(OVERSAMPLING * rank, rank + _FEWEST_SPARE), inner)
     # Each term's two factors get the same length, or a term with a huge row and a tiny column would swamp the rest.
@@ -78,13 +117,6 @@ def truncate(product: Product, previous: np.ndarray) -> Product:
     if basis.shape[1] < rank or np.abs(basis.T @ basis - np.eye(rank)).max() > _ORTHONORMAL:
         basis = orthonormal(np.hstack([basis, previous.T[:, : rank - basis.shape[1]]]))
     return _padded(product.times(basis), basis.T, rank)
-
-
-def singular_form(adapter: Product) -> Product:
-    """The same matrix as `U S` times `V^T`. Where it is zero, A's rows still span what they did."""
-    basis, triangle = np.linalg.qr(adapter.right.T.astype(np.float64))
-    u, values, turn = np.linalg.svd(adapter.left @ triangle.T, full_matrices=False)
-    return _padded(u * values, turn @ basis.T, len(adapter.right))
 
 
 def _best_coefficients(left_gram: _Gram, right_gram: _Gram, block: np.ndarray, rank: int) -> np.ndarray:

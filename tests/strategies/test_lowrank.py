@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from silotune.strategies import lowrank
 from silotune.strategies.adapters import mean_product, product_change
 from silotune.strategies.fedpower import refactored_mean
 from silotune.strategies.lowrank import Product, orthonormal, singular_form, truncate
@@ -81,6 +82,34 @@ def test_a_low_step_in_the_spectrum_is_found_however_the_sites_share_it(rank, si
         found = truncate(Product(left * values @ mixing, np.linalg.solve(mixing, right.T)), right.T[-rank:])
         error = np.linalg.norm(found.left @ found.right - left * values @ right.T)
         assert error <= 1.01 * np.linalg.norm(values[rank:])
+
+
+def test_many_sites_that_moved_a_little_need_no_iteration(monkeypatch):
+    monkeypatch.delattr(lowrank, "_iterated")
+    generator = np.random.default_rng(0)
+    left, right = generator.standard_normal((200, 8)), generator.standard_normal((8, 150))
+    sites = [Product(*(x + 0.3 * generator.standard_normal(x.shape) for x in (left, right))) for _ in range(60)]
+    mean = lowrank.weighted_sum(sites, [1 / 60] * 60)
+    found, matrix = truncate(mean, right), mean.left @ mean.right
+    assert np.linalg.norm(found.left @ found.right - matrix) <= 1.001 * best_error(matrix, 8)
+    assert np.allclose(found.right @ found.right.T, np.eye(8))
+
+
+@pytest.mark.parametrize("rank", [1, 4])
+@pytest.mark.parametrize("tail", [0.0, 1e-6, 1e-3, 0.03])
+def test_an_earlier_a_that_misleads_does_not_spoil_the_result(rank, tail):
+    """Its last row leans, a little or wholly, towards a direction that is just beyond the rank."""
+    generator, inner = np.random.default_rng(0), 100
+    for rival in (0.0, 0.01, 0.1, 0.3, 0.7, 0.95):
+        values = np.r_[np.ones(rank), rival, np.full(inner - rank - 1, tail)]
+        for angle in (0.0, 0.01, 0.1, 0.5, 1.0, 1.5, np.pi / 2):
+            left, right = (orthonormal(generator.standard_normal((120, inner))) for _ in range(2))
+            previous = np.vstack(
+                [right.T[: rank - 1], np.cos(angle) * right.T[rank - 1] + np.sin(angle) * right.T[rank]]
+            )
+            found = truncate(Product(left * values, right.T), previous)
+            error = np.linalg.norm(found.left @ found.right - left * values @ right.T)
+            assert error <= 1.01 * np.linalg.norm(values[rank:]) + 1e-7
 
 
 def test_the_mean_of_the_factors_is_not_that_of_the_products():
