@@ -12,7 +12,7 @@ from silotune.deploy.gateway import nginx_conf
 from silotune.errors import InputError
 from silotune.io.atomic import write_atomically
 from silotune.io.files import describe, load_toml, save_toml
-from silotune.runtime.app_folder import write_app
+from silotune.runtime.app_folder import COORDINATOR_APP, write_app
 from silotune.schema.deployment import Coordinator, Invitation, split_address
 
 SETTINGS, CONNECTION = "federation.toml", "silotune"
@@ -70,7 +70,7 @@ class CoordinatorFolder:
         write_atomically(self.path / "gateway" / "nginx.conf", nginx_conf(settings).encode())
         invitation = Invitation(address=settings.address, ca=certificate.decode())
         write_atomically(self.invitation, tomli_w.dumps(invitation.model_dump(), multiline_strings=True).encode())
-        write_app(self.app, {})
+        write_app(self.app, {}, COORDINATOR_APP)
         link = {"address": f"127.0.0.1:{settings.control_port}", "root-certificates": str(self.ca)}
         (self.path / "flwr").mkdir(exist_ok=True)
         config = {"superlink": {"default": CONNECTION, CONNECTION: link}}

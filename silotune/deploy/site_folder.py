@@ -16,7 +16,6 @@ from silotune.errors import InputError
 from silotune.io.atomic import write_atomically
 from silotune.io.files import apply_overrides, describe, full_path, load_toml, save_toml
 from silotune.privacy import keys
-from silotune.privacy.secure_sum import public_key
 from silotune.schema.deployment import Card, Invitation
 from silotune.schema.site import Policy, Site
 
@@ -72,6 +71,9 @@ def complete(site: Site, folder: Path) -> None:
 
 
 def write_card(site: Site, folder: Path) -> Card:
+    # This brings PyTorch, which a health check must not wait for.
+    from silotune.privacy.secure_sum import public_key
+
     held = full_path(site.keys, folder)
     node = keys.node_key(held).public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
     card = Card(format=1, name=site.name, node_key=node.decode(), roster_key=public_key(keys.roster_key(held)))

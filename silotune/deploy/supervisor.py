@@ -41,8 +41,6 @@ class Program:
     once: bool = False
     after: Sequence[str] = ()
     """Programs that run once, and must have succeeded first."""
-    takes_down: Sequence[str] = ()
-    """Programs to start afresh when this one ends."""
 
 
 class Supervisor:
@@ -65,7 +63,7 @@ class Supervisor:
                     if time.monotonic() >= due and {*self._programs[name].after} <= self._succeeded:
                         self._start(self._programs[name])
                 for name, (process, _) in list(self._running.items()):
-                    if name in self._running and process.poll() is not None:
+                    if process.poll() is not None:
                         self._ended(self._programs[name])
                         ended(name)
                 if not self._due and all(time.monotonic() - at > _SETTLED for _, at in self._running.values()):
@@ -127,9 +125,6 @@ class Supervisor:
         brief = time.monotonic() - began < 4 * _LONGEST_PAUSE
         self._pause[name] = pause = min(_LONGEST_PAUSE, 2 * self._pause[name]) if brief else 1.0
         self.log("supervisor", f"WARNING: {name} ended with code {process.returncode}, and restarts in {pause:g} s.")
-        for other in self._running.keys() & program.takes_down:
-            self._stop(other)
-            self._due[other] = time.monotonic() + pause
         self._due[name] = time.monotonic() + pause
 
     def _stop(self, name: str) -> None:

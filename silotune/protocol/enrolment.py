@@ -16,7 +16,7 @@ from silotune.schema.spec import SHORT, JobSpec
 
 log = logging.getLogger(__name__)
 
-# A SuperNode that was killed cannot connect again for a minute.
+# A node that was killed cannot connect again for a minute.
 _TO_RETURN = 90.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 2.0, 60.0
 

@@ -9,12 +9,15 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from silotune.io.logs import printable
-from silotune.protocol import wire
+from silotune.protocol import polling, wire
 from silotune.schema.messages import Answer, Failed, Refused, Reply
 from silotune.schema.run import SiteRound
 from silotune.training.architecture import Weights
 
 Key = TypeVar("Key", bound=Hashable)
+
+# Seconds between two looks at which nodes are online, each of which costs the SuperLink a call.
+_NODE_CHECK = 1.0
 
 
 @dataclass(frozen=True)
@@ -39,14 +42,20 @@ def send(grid: Grid, messages: Sequence[Message], timeout: float) -> list[Messag
         return list(grid.send_and_receive(messages, timeout=timeout))
     keys = zip(grid.push_messages(messages), messages, strict=False)
     pending = {key: message.metadata.dst_node_id for key, message in keys if key}
-    began, replies = time.monotonic(), []
+    began = checked = time.monotonic()
+    replies, call = [], 0.0
     while pending and (waited := time.monotonic() - began) < timeout:
-        time.sleep(min(3.0, 0.25 + waited / 40))
-        now = _start_times(grid)
-        for reply in grid.pull_messages(list(pending)):
-            if pending.pop(reply.metadata.reply_to_message_id, None) is not None:
-                replies.append(reply)
-        pending = {key: node for key, node in pending.items() if node in now and now[node] == started.get(node)}
+        time.sleep(polling.pause(waited, call))
+        gone = set()
+        if (asked := time.monotonic()) - checked >= _NODE_CHECK:
+            # Before the pull, so that the reply of a node that answered and then left is not lost.
+            now, checked = _start_times(grid), asked
+            gone = {node for node in pending.values() if node not in now or now[node] != started.get(node)}
+        pulled = list(grid.pull_messages(list(pending)))
+        # A pull that brings replies is slow because of their size, which says nothing of the SuperLink's load.
+        call = 0.0 if pulled else time.monotonic() - asked
+        replies += [reply for reply in pulled if pending.pop(reply.metadata.reply_to_message_id, None) is not None]
+        pending = {key: node for key, node in pending.items() if node not in gone}
     return replies
 
 

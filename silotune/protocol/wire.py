@@ -14,27 +14,30 @@ Body = TypeVar("Body", bound=BaseModel)
 DELIVER = "deliver"
 """The action of the query that brings a site the final adapter."""
 
-_BODY, _TENSORS, _BUNDLE = "silotune", "arrays", "safetensors"
+BODY, TENSORS = "silotune", "arrays"
+"""The names of a message's two records."""
+
+_BUNDLE = "safetensors"
 
 
 def pack(body: BaseModel, tensors: ArrayRecord | None = None) -> RecordDict:
-    content = RecordDict({_BODY: ConfigRecord({"json": body.model_dump_json()})})
+    content = RecordDict({BODY: ConfigRecord({"json": body.model_dump_json()})})
     if tensors is not None:
-        content[_TENSORS] = tensors
+        content[TENSORS] = tensors
     return content
 
 
 def unpack(content: RecordDict, schema: type[Body]) -> tuple[Body, Weights]:
     """Raises `ValueError` for whatever is malformed. The other side may be anyone."""
     try:
-        tensors = to_weights(content.array_records.get(_TENSORS, ArrayRecord()))
+        tensors = to_weights(content.array_records.get(TENSORS, ArrayRecord()))
     except Exception as error:
         raise ValueError("not a Silotune message") from error
     return body(content, schema), tensors
 
 
 def body(content: RecordDict, schema: type[Body]) -> Body:
-    text = content.config_records.get(_BODY, ConfigRecord()).get("json")
+    text = content.config_records.get(BODY, ConfigRecord()).get("json")
     return schema.model_validate_json(text if isinstance(text, str) else "")
 
 
@@ -44,8 +47,16 @@ def to_record(weights: Weights) -> ArrayRecord:
 
 def bundle(weights: Weights) -> ArrayRecord:
     """For the network. Flower makes two calls for each array at each hop, which for hundreds takes minutes."""
-    content = safetensors.numpy.save({name: np.ascontiguousarray(value) for name, value in weights.items()})
-    return ArrayRecord({_BUNDLE: Array(dtype="uint8", shape=(len(content),), stype=_BUNDLE, data=content)})
+    return as_bundle(safetensors.numpy.save({name: np.ascontiguousarray(value) for name, value in weights.items()}))
+
+
+def as_bundle(data: bytes) -> ArrayRecord:
+    return ArrayRecord({_BUNDLE: Array(dtype="uint8", shape=(len(data),), stype=_BUNDLE, data=data)})
+
+
+def bundled_bytes(content: RecordDict) -> bytes | None:
+    record = content.array_records.get(TENSORS, ArrayRecord())
+    return record[_BUNDLE].data if _BUNDLE in record else None
 
 
 def to_weights(record: ArrayRecord) -> Weights:

@@ -9,15 +9,16 @@ import silotune
 from silotune.io.atomic import write_atomically
 
 DEFAULTS: dict[str, str | bool] = {"job": "", "data-root": "", "out": "", "set": "", "resume": False, "ask": False}
+SERVER_APP, COORDINATOR_APP = "silotune.server_app.app:app", "silotune.runtime.coordinator_app:app"
 
 
-def write_app(folder: Path, config: Mapping[str, str | bool]) -> Path:
+def write_app(folder: Path, config: Mapping[str, str | bool], server: str = SERVER_APP) -> Path:
     """`config` becomes the app's run config, which every node can read."""
     app = {
         "publisher": "silotune",
         # Flower's default bundle takes every JSON and Markdown file under the folder, patient files included.
         "fab-include": ["/pyproject.toml"],
-        "components": {"serverapp": "silotune.server_app.app:app", "clientapp": "silotune.client_app.app:app"},
+        "components": {"serverapp": server, "clientapp": "silotune.client_app.app:app"},
         "config": DEFAULTS | dict(config),
     }
     document = {"project": {"name": "silotune-job", "version": silotune.__version__}, "tool": {"flwr": {"app": app}}}

@@ -1,11 +1,12 @@
-"""Trying a site's connection to the gateway, without taking its node online."""
+"""Single calls to the gateway for a site whose node is not running."""
 
 import ssl
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
-from flwr.proto.fleet_pb2 import ActivateNodeRequest
+from flwr.proto.fleet_pb2 import ActivateNodeRequest, DeactivateNodeRequest
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
@@ -20,15 +21,11 @@ _STATUSES = {
 
 
 def connection_fault(connection: Connection, ca: Path, key: EllipticCurvePrivateKey) -> str | None:
-    """What is wrong and how to mend it, or None if the SuperLink knows this key."""
+    """What is wrong and how to mend it, or None if the SuperLink knows this key. The node stays offline."""
     try:
-        trusted = ssl.create_default_context(cafile=ca)
+        client = _client(connection, ca, key)
     except OSError:
         return f"{ca} is missing, or no certificate. Copy it from the operator's invitation."
-    signer = NodeAuthHttpInterceptor(key, key.public_key())
-    client = FleetHttpClient(f"https://{connection.address}", interceptors=[signer])
-    client.close()
-    client._client = httpx.Client(verify=trusted, timeout=15, proxy=connection.proxy)
     try:
         # The SuperLink looks the key up before it objects to the interval, which changes nothing.
         with client:
@@ -45,3 +42,18 @@ def connection_fault(connection: Connection, ca: Path, key: EllipticCurvePrivate
     except ValueError:
         pass
     return f"What answers at {connection.address} is no Flower SuperLink. Check the address."
+
+
+def take_offline(connection: Connection, ca: Path, key: EllipticCurvePrivateKey, node: int) -> None:
+    """For a node that died. Otherwise the run waits a minute for it, and it cannot connect again until then."""
+    with suppress(OSError, ValueError, httpx.HTTPError), _client(connection, ca, key) as client:
+        client.DeactivateNode(DeactivateNodeRequest(node_id=node))
+
+
+def _client(connection: Connection, ca: Path, key: EllipticCurvePrivateKey) -> FleetHttpClient:
+    trusted = ssl.create_default_context(cafile=ca)
+    signer = NodeAuthHttpInterceptor(key, key.public_key())
+    client = FleetHttpClient(f"https://{connection.address}", interceptors=[signer])
+    client.close()
+    client._client = httpx.Client(verify=trusted, timeout=15, proxy=connection.proxy)
+    return client

@@ -1,4 +1,4 @@
-"""A real federation on loopback: the compose file's own services as local processes, and real SuperNodes."""
+"""A real federation on loopback: the compose file's own services as local processes, and real sites."""
 
 import json
 import os
@@ -133,7 +133,7 @@ class Cluster:
         return (self.root / f"{name}.log").read_text()
 
     def job(self, names=None, **changes):
-        changes = jobs.merged({"server": {"timeout": 300.0}}, changes)
+        changes["server"] = {"timeout": 300.0} | changes.get("server", {})
         return jobs.write_remote_job(self.root, self.model, names or list(self.sites), **changes)
 
     def rounds(self, run):

@@ -3,6 +3,7 @@
 import shutil
 import signal
 import subprocess
+import time
 from contextlib import contextmanager, suppress
 
 import numpy as np
@@ -24,6 +25,7 @@ POLICY = (
     'policy.mechanisms=["dp-sgd", "shared-noise", "none"]',
 )
 STEPS = 8
+WORKER = "silotune.runtime.worker"
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +54,22 @@ def into_round_two(cluster, names=NAMES[:3], rounds=3, **server):
     return run
 
 
+def kill_north(cluster, run, whole=False):
+    """Its worker, or the `whole` site. Rounds are so short that the server is then held until north is back."""
+    worker, server = cluster.child("north", WORKER), cluster.child("coordinator", "flwr-serverapp")
+    if whole:
+        worker.suspend()
+        cluster.processes["north"].kill()
+    worker.kill()
+    until(lambda: any(each["sites"]["north"]["dropped"] for each in cluster.rounds(run)))
+    server.suspend()
+    if whole:
+        cluster.stop("north")
+        cluster.start("north")
+    until(lambda: "north" in cluster.online())
+    server.resume()
+
+
 def finish(cluster, run, rounds=3):
     """The run completes, and each update that left a site, or that the server used, has a charge there."""
     summary = cluster.federation.follow(run)
@@ -67,15 +85,18 @@ def finish(cluster, run, rounds=3):
 
 def test_a_killed_worker_costs_its_site_one_round(running):
     run = into_round_two(running)
-    running.child("north", "silotune.runtime.worker").kill()
+    logged = len(running.log("north"))
+    kill_north(running, run)
     dropped = finish(running, run)
     assert dropped[:2] == [set(), {"north"}]
+    # The supervisor took the node offline, so the SuperLink let the next worker in at its first try.
+    assert running.log("north")[logged:].count("Started worker") == 1
     assert running.steps_charged("north") >= 2 * STEPS
 
 
-def test_a_killed_supernode_is_left_behind_and_rejoins(running):
+def test_a_site_that_is_killed_whole_is_left_behind_and_rejoins(running):
     run = into_round_two(running, rounds=8)
-    running.child("north", "flower-supernode").kill()
+    kill_north(running, run, whole=True)
     dropped = finish(running, run, rounds=8)
     assert (dropped[1], dropped[-1]) == ({"north"}, set())
 
@@ -111,7 +132,10 @@ def test_shared_noise_survives_a_killed_site_and_another_accountant_confirms_the
     job = running.job(NAMES, rounds=15, training=None, privacy=shared, stages={"adapter_share": 0.5})
     run = running.federation.submit(job)
     until(lambda: charges(running, "north") >= before + 2)
-    running.child("north", "flower-supernode").kill()
+    # A round of the head is over too soon to aim at. Held, north is sure to owe an answer when it dies.
+    running.child("north", WORKER).suspend()
+    time.sleep(10)
+    kill_north(running, run)
     summary = running.federation.follow(run)
     dropped = [{name for name, site in each["sites"].items() if site["dropped"]} for each in running.rounds(run)]
     assert (summary.status, summary.rounds, set().union(*dropped)) == ("completed", 15, {"north"})
@@ -132,7 +156,7 @@ def test_shared_noise_survives_a_killed_site_and_another_accountant_confirms_the
 def test_a_secure_sum_completes_with_four_sites_and_when_one_is_killed(running):
     assert finish(running, into_round_two(running, NAMES, secure_sum=True)) == [set()] * 3
     run = into_round_two(running, NAMES, rounds=8, secure_sum=True)
-    running.child("north", "flower-supernode").kill()
+    kill_north(running, run)
     dropped = finish(running, run, rounds=8)
     assert (dropped[1], dropped[-1]) == ({"north"}, set())
     assert len({entry.label for entry in running.sites["south"].log()[0][-12:] if entry.round == 2}) == 2
@@ -177,7 +201,7 @@ def small_disk(cluster, name):
 def test_a_full_disk_stops_a_site_until_there_is_room(running):
     with small_disk(running, "north") as state:
         run = into_round_two(running, rounds=5)
-        worker = running.child("north", "silotune.runtime.worker")
+        worker = running.child("north", WORKER)
         worker.send_signal(signal.SIGSTOP)
         with suppress(OSError), (state / "filler").open("wb", buffering=0) as file:
             while True:

@@ -107,6 +107,7 @@ def test_a_bundles_own_client_app_never_runs(running, tmp_path):
     assert until(lambda: answers.exists() and answers.read_text()) == "format task"
     assert not marker.exists()
     assert not list(running.root.glob("north*/**/theirs.py"))
+    assert "Fleet.GetFab" not in running.log("coordinator")
 
 
 def test_no_spelling_of_a_control_call_passes_the_gateway(running):
