@@ -16,6 +16,7 @@ os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
 
 if TYPE_CHECKING:
     from silotune.api.auditing import AuditResult, audit
+    from silotune.api.calibrating import calibrate
     from silotune.api.checking import check, check_job
     from silotune.api.comparing import CompareResult, compare
     from silotune.api.evaluating import evaluate
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from silotune.api.flower_app import AppResult, app
     from silotune.api.hospital import Hospital
     from silotune.api.planning import JobPlan, plan
-    from silotune.api.predicting import Prediction, predict
+    from silotune.api.predicting import predict
     from silotune.api.proposing import InitResult, init
     from silotune.api.running import RunResult, demo, run
     from silotune.api.split import SplitResult, split_serve, split_train
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from silotune.schema.findings import FileCheck, JobCheck
     from silotune.schema.split_run import Attacks
     from silotune.server_app.jobs import load_job
+    from silotune.tasks.prediction import Prediction
 
 __all__ = [
     "AppResult",
@@ -55,6 +57,7 @@ __all__ = [
     "Watcher",
     "app",
     "audit",
+    "calibrate",
     "check",
     "check_job",
     "compare",
@@ -82,7 +85,9 @@ _HOMES = {
     "api.flower_app": ("AppResult", "app"),
     "api.hospital": ("Hospital",),
     "api.planning": ("JobPlan", "plan"),
-    "api.predicting": ("Prediction", "predict"),
+    "api.predicting": ("predict",),
+    "tasks.prediction": ("Prediction",),
+    "api.calibrating": ("calibrate",),
     "api.proposing": ("InitResult", "init"),
     "api.running": ("RunResult", "demo", "run"),
     "api.split": ("SplitResult", "split_serve", "split_train"),

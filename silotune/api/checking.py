@@ -21,16 +21,17 @@ from silotune.data.inspect.guess import (
 from silotune.data.inspect.lengths import Ruler
 from silotune.data.inspect.profile import profiles
 from silotune.data.inspect.survey import Survey, only_read
-from silotune.data.layouts import with_layout
+from silotune.data.layouts import with_documents, with_layout
 from silotune.data.readers.limits import UNLIMITED
 from silotune.data.readers.table import Table, locate, read_table
 from silotune.errors import InputError
 from silotune.io.files import full_path, load_toml, read_toml
-from silotune.schema.columns import Columns, Task
+from silotune.schema.columns import Columns
 from silotune.schema.findings import FileCheck, JobCheck
 from silotune.schema.job import Job
 from silotune.schema.settings import Privacy, Training
 from silotune.schema.site import Site
+from silotune.schema.tasks import TaskName, traits_of
 from silotune.server_app.jobs import load_job
 
 _MAX_LENGTH = Training().max_length
@@ -43,7 +44,7 @@ def check(
     *,
     test: str | Path | None = None,
     columns: Mapping[str, Any] | None = None,
-    task: Task | None = None,
+    task: TaskName | None = None,
     model: str | None = None,
     max_length: int = _MAX_LENGTH,
 ) -> FileCheck:
@@ -63,7 +64,7 @@ def check(
         return only_read(table, str(error))
     held = None if test is None else open_table(locate(str(test), Path.cwd()), settings_of(columns))[0]
     labels = _labels_found(guessed, [table, held] if held else [table])
-    return Survey(guessed, labels, Ruler(max_length, model), _MAX_ROWS_PER_UNIT).of(table, held)
+    return Survey(guessed, labels, Ruler(max_length, model, _cuts(guessed.task)), _MAX_ROWS_PER_UNIT).of(table, held)
 
 
 @model_lock()
@@ -84,12 +85,13 @@ def check_job(path: str | Path, *, data_root: str | Path | None = None, override
 
 
 def _of_job(job: Job) -> Iterator[tuple[str, FileCheck]]:
-    ruler = Ruler(job.training.max_length, job.model)
+    ruler = Ruler(job.training.max_length, job.model, job.cuts_texts)
 
     def surveyed(columns: Columns, train: str, test: str | None, private: bool = True) -> FileCheck:
         table = read_table(train, columns)
-        columns = with_layout(columns, job.task, table.columns)
-        survey = Survey(Guess(job.task, columns, {}), job.labels, ruler, job.privacy.max_rows_per_unit, private)
+        columns = with_documents(with_layout(columns, job.task, table.columns), table.notes)
+        known = Guess(job.task, columns, {})
+        survey = Survey(known, job.labels, ruler, job.privacy.max_rows_per_unit, private, job.range)
         # A job that tunes on a share of its training units promises not to open its held-out files.
         return survey.of(table, read_table(test, columns) if test and not job.holdout else None)
 
@@ -116,17 +118,16 @@ def _of_split_learning(path: Path, data_root: str | Path | None, overrides: Sequ
 
 def _of_site(site: Site, folder: Path) -> Iterator[tuple[str, FileCheck]]:
     model = site.model_source(site.policy.models[0], folder) if site.policy.models else None
-    ruler = Ruler(min(_MAX_LENGTH, site.policy.max_length), model)
     for name, dataset in site.datasets.items():
         columns = dataset.over(Columns())
         task = columns.mapped_task()
         if task is None:
             raise InputError(
-                f"[datasets.{name}] names the columns of no task. Set `text` with `label` or `labels`, "
-                "`prompt` with `response`, `messages`, or `text` alone."
+                f"[datasets.{name}] names the columns of no task. Set `text` with `label`, `labels`, `codes` or "
+                "`spans`, `prompt` with `response`, `messages`, or `text` alone."
             )
         tables = [read_table(locate(f, folder), columns, UNLIMITED) for f in (dataset.train, dataset.test) if f]
-        known = Guess(task, columns, {})
+        known, ruler = Guess(task, columns, {}), Ruler(min(_MAX_LENGTH, site.policy.max_length), model, _cuts(task))
         found = Survey(known, _labels_found(known, tables), ruler, _MAX_ROWS_PER_UNIT).of(*tables)
         warnings = found.warnings + advice.unpinned(tables)
         count = found.units.count if found.units else found.records
@@ -135,7 +136,11 @@ def _of_site(site: Site, folder: Path) -> Iterator[tuple[str, FileCheck]]:
         yield f"datasets.{name}", found.model_copy(update={"warnings": warnings})
 
 
+def _cuts(task: TaskName) -> bool:
+    return not traits_of(task).per_token
+
+
 def _labels_found(guessed: Guess, tables: Sequence[Table]) -> list[str]:
-    if guessed.task != "classification":
-        return list(guessed.columns.labels or ()) if guessed.task == "multi-label" else []
-    return in_order(merge_spellings(sum((label_counts(table, guessed.columns) for table in tables), Counter())))
+    if traits_of(guessed.task).independent and guessed.columns.labels:
+        return list(guessed.columns.labels)
+    return in_order(merge_spellings(sum((label_counts(table, guessed) for table in tables), Counter())))

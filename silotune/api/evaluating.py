@@ -9,20 +9,21 @@ from pydantic import ValidationError
 
 from silotune.api.model_lock import model_lock
 from silotune.data.cells import fold
+from silotune.data.layouts import with_documents
 from silotune.data.readers.table import locate, read_table
 from silotune.data.record import Record
 from silotune.data.records import to_records
 from silotune.errors import InputError
 from silotune.io.files import apply_overrides, describe, load_json, save_json
 from silotune.schema.job import Job
-from silotune.schema.run import AdapterInfo, Evaluation, Summary
+from silotune.schema.run import Evaluation, Summary
 from silotune.server_app.folder import RunFolder, held
 from silotune.server_app.jobs import load_job
 from silotune.server_app.partitions import check_groups
 from silotune.server_app.simulation import simulate
 from silotune.split.jobs import load_split_job
 from silotune.studies.evaluation import Examiner, held_out
-from silotune.training.adapter import find_adapter, load_info, load_weights
+from silotune.training.adapter import find_adapter, load_calibration, load_info, load_weights
 from silotune.training.architecture import Architecture
 
 log = logging.getLogger(__name__)
@@ -50,22 +51,20 @@ def evaluate(
         raise InputError("--data-root applies to a job file's relative paths. Name that file with --job.")
     adapter = find_adapter(Path(run))
     info, folder = load_info(adapter), RunFolder(adapter.absolute().parent)
-    source = job or (folder.job if folder.manifest.is_file() and not folder.is_split() else None)
+    source = job or _own_job(folder)
     if file is not None:
-        if not source and folder.manifest.is_file():
-            # A split run. The adapter knows only how to read inputs, and the run's job where the answers are.
-            info = info.model_copy(update={"columns": load_split_job(folder.job).data.columns})
-        given = _for_a_file(load_job(source, data_root) if source else None, info, overrides)
+        given = job_for_a_file(adapter, job, data_root, overrides)
     elif source:
         given = load_job(source, data_root, overrides)
     else:
         raise InputError(f"{adapter} is an adapter without its job. Name a FILE to score it on, or a job with --job.")
     trained = info.recipe
-    if (given.task, given.labels) != (trained.task, trained.labels):
-        raise InputError(f"The adapter is for {trained.task} with the labels {trained.labels}. Give the job the same.")
+    if (given.task, given.labels, given.range) != (trained.task, trained.labels, trained.range):
+        answers = f"the range {trained.range}" if trained.range else f"the labels {trained.labels}"
+        raise InputError(f"The adapter is for {trained.task} with {answers}. Give the job the same.")
 
     scoring = given.evaluation
-    if trained.task == "generation" and not scoring.wanted():
+    if trained.traits.generates and not scoring.wanted():
         scoring = scoring.model_copy(update={"metrics": ["rouge_l"]})
     shape = {"model": model or trained.model, "lora": trained.lora, "training": trained.training, "evaluation": scoring}
     given = given.model_copy(update=shape)
@@ -76,9 +75,12 @@ def evaluate(
             folder.check_data(simulation.digests, "Restore it, or name a FILE or a --job to score on.")
         sites = held_out(simulation)
     else:
-        sites = {_FILE: _read(locate(str(file), Path.cwd()), given)}
+        sites = {_FILE: read_labelled(locate(str(file), Path.cwd()), given)}
     weights, examiner = load_weights(adapter, Architecture.of(given)), Examiner(given)
-    evaluation = examiner.evaluation({name: examiner.measure(weights, records) for name, records in sites.items()})
+    calibration = load_calibration(adapter)
+    evaluation = examiner.evaluation(
+        {name: examiner.measure(weights, rows, calibration) for name, rows in sites.items()}
+    )
     if own:
         with held(folder.path):
             save_json(folder.evaluation, evaluation)
@@ -93,16 +95,27 @@ def _keeps_the_rows(override: str) -> bool:
     return path[0] in ("evaluation", "compute", "scorer_paths") or path[-1] == "group"
 
 
-def _for_a_file(job: Job | None, info: AdapterInfo, overrides: Sequence[str]) -> Job:
+def _own_job(folder: RunFolder) -> Path | None:
+    return folder.job if folder.manifest.is_file() and not folder.is_split() else None
+
+
+def job_for_a_file(
+    adapter: Path, file: str | Path | None, data_root: str | Path | None, overrides: Sequence[str]
+) -> Job:
     """The file is read like the first site's, or with no job as the adapter's inputs were. That site's choice of
     rows does not apply, and every site's labels do."""
-    document: dict[str, Any] = info.recipe.model_dump()
+    info, folder = load_info(adapter), RunFolder(adapter.absolute().parent)
+    document: dict[str, Any] = info.recipe.model_dump(exclude={"calibration"})
     columns = info.columns
-    if job:
+    if source := file or _own_job(folder):
+        job = load_job(source, data_root)
         document |= job.model_dump(include={"evaluation", "scorer_paths", "compute"}, exclude_none=True)
         labels = {key: name for site in job.sites.values() for key, name in (site.over(job.data).labels or {}).items()}
         wider = {"filter": job.data.filter, "exclude": job.data.exclude} | ({"labels": labels} if labels else {})
         columns = job.first_columns.model_copy(update=wider)
+    elif folder.manifest.is_file():
+        # A split run. The adapter knows only how to read inputs, and the run's job where the answers are.
+        columns = load_split_job(folder.job).data.columns
     document |= {"data": columns.model_dump(exclude_unset=True), "sites": {_FILE: {}}}
     try:
         return Job.model_validate(apply_overrides(document, overrides))
@@ -110,9 +123,10 @@ def _for_a_file(job: Job | None, info: AdapterInfo, overrides: Sequence[str]) ->
         raise InputError(describe(error)) from None
 
 
-def _read(source: str, job: Job) -> list[Record]:
+def read_labelled(source: str, job: Job) -> list[Record]:
     columns = job.first_columns
     table = read_table(source, columns)
+    columns = with_documents(columns, table.notes)
     present = {fold(name) for name in table.columns}
     if labels := {label: name for label, name in (columns.labels or {}).items() if fold(name) in present}:
         columns = columns.model_copy(update={"labels": labels})

@@ -6,9 +6,9 @@ from pathlib import Path
 from silotune.api.model_lock import model_lock
 from silotune.errors import InputError
 from silotune.io.atomic import replacing_folder
-from silotune.io.files import full_path
+from silotune.io.files import full_path, save_json
 from silotune.server_app.card import merged_card
-from silotune.training.adapter import find_adapter, load_info, load_weights
+from silotune.training.adapter import CALIBRATION, find_adapter, load_calibration, load_info, load_weights
 from silotune.training.architecture import Architecture
 from silotune.training.merging import save_merged
 
@@ -20,10 +20,7 @@ def export(run: str | Path, out: str | Path, *, merged: bool = False, model: str
     `model` says where the base model is, if it has moved.
     """
     folder, out = find_adapter(Path(run)), full_path(out)
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} is not an empty folder. Choose another place.")
-    if out.resolve().is_relative_to(folder.resolve()):
-        raise InputError(f"{out} is inside the adapter folder. Choose another place.")
+    check_destination(out, folder)
     recipe = load_info(folder).recipe
     recipe = recipe.model_copy(update={"model": model or recipe.model})
     weights = load_weights(folder, Architecture.of(recipe))
@@ -31,6 +28,8 @@ def export(run: str | Path, out: str | Path, *, merged: bool = False, model: str
         with replacing_folder(out) as partial:
             if merged:
                 save_merged(partial, recipe, weights)
+                if calibration := load_calibration(folder):
+                    save_json(partial / CALIBRATION, calibration)
                 if (card := folder / "README.md").exists():
                     (partial / "README.md").write_text(merged_card(card.read_text("utf-8")), encoding="utf-8")
             else:
@@ -38,3 +37,10 @@ def export(run: str | Path, out: str | Path, *, merged: bool = False, model: str
     except OSError as error:
         raise InputError(f"Cannot write to {out}: {error.strerror}. Choose another place.") from None
     return out
+
+
+def check_destination(out: Path, adapter: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} is not an empty folder. Choose another place.")
+    if out.resolve().is_relative_to(adapter.resolve()):
+        raise InputError(f"{out} is inside the adapter folder. Choose another place.")

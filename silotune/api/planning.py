@@ -10,7 +10,6 @@ import numpy as np
 
 from silotune.api.model_lock import model_lock
 from silotune.data.cells import listed
-from silotune.data.records import supervised
 from silotune.errors import InputError
 from silotune.privacy.mechanisms import mechanism_of
 from silotune.privacy.policy import score_policy
@@ -24,6 +23,7 @@ from silotune.schema.run import ServerNoise, SharedRecords, StagePlan
 from silotune.schema.settings import Stage
 from silotune.server_app.jobs import load_job
 from silotune.server_app.setup import Setup, prepare
+from silotune.tasks import task_of
 from silotune.training.architecture import Architecture
 from silotune.training.weights import shapes_of
 
@@ -102,15 +102,14 @@ def plan(job: str | Path, *, data_root: str | Path | None = None, overrides: Seq
         shared_records=setup.shared_records,
         stages=stages,
         notes=_stage_notes(setup, stages) + _sharing_notes(setup),
-        warnings=warnings,
+        warnings=warnings + setup.cut,
         server_noise=noise,
     )
 
 
 def _labels(setup: Setup) -> dict[str, Sequence[str]]:
-    spec, several = setup.spec, setup.spec.task == "multi-label"
-    datasets = {name: site.datasets[spec.dataset] for name, site in setup.simulation.sites.items()}
-    return {name: list(supervised(each, spec.labels)) if several else spec.labels for name, each in datasets.items()}
+    spec, sites = setup.spec, setup.simulation.sites
+    return {name: task_of(spec).supervised(site.datasets[spec.dataset]) for name, site in sites.items()}
 
 
 def _not_hidden(setup: Setup) -> list[str]:
@@ -143,7 +142,7 @@ def _sharing_notes(setup: Setup) -> list[str]:
         f"{len(labels) ** 0.5:.2f} times.",
     ]
     holders = Counter(label for held in labels.values() for label in held)
-    if worse := [label for label in spec.labels if holders[label] ** 0.5 < shared]:
+    if worse := [label for label in spec.outputs if holders[label] ** 0.5 < shared]:
         notes.append(
             f"So few sites supervise {listed(worse)} that with each site's own noise those rows of the head would have "
             f"less: {max(holders[label] for label in worse) ** 0.5:.2f} times, at most."

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from silotune.data.advice import toml_value
 from silotune.data.inspect.guess import settings_of
@@ -14,8 +14,9 @@ from silotune.data.readers.table import locate
 from silotune.errors import InputError
 from silotune.io.decoding import is_valid
 from silotune.io.files import full_path
-from silotune.schema.columns import Columns, Task
+from silotune.schema.columns import Columns
 from silotune.schema.job import MAX_SITES
+from silotune.schema.tasks import TaskName, traits_of
 
 _ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 _GENERATOR = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -23,6 +24,8 @@ _EPSILON = 2.0
 _HOLDOUT = 0.2
 _LEAST_TO_HOLD_OUT = 20
 _FEW_UNITS = 500
+_MUCH_CUT = 0.2
+_LONG = "the texts are long, and much of them would otherwise be cut."
 _SHARING = (
     "Each site adds only a share of the noise, which trains a better model. Its epsilon then ASSUMES that at most one "
     "other site is dishonest and helps the server. `silotune plan` also shows the larger epsilon that holds if all do."
@@ -41,7 +44,7 @@ def init(
     out: str | Path = "job.toml",
     *,
     columns: Mapping[str, Any] | None = None,
-    task: Task | None = None,
+    task: TaskName | None = None,
     model: str | None = None,
 ) -> InitResult:
     """Write a job file with a site for each training file. A name like north-test.csv marks a held-out file.
@@ -73,15 +76,19 @@ def init(
 
 
 def _lines(proposal: Proposal, model: str | None, folder: Path, *, task_given: bool) -> Iterator[str]:
+    traits = traits_of(proposal.task)
     yield from _comment("Proposed by `silotune init`. Read the guesses, then try `silotune plan` and `silotune run`.")
     yield "format = 1"
     yield from _comment("A Hugging Face id, or a folder." + ("" if model else " This one is small enough for a CPU."))
-    yield f"model = {toml_value(model or (_GENERATOR if proposal.task == 'generation' else _ENCODER))}"
-    yield from () if task_given else _comment("Guessed from the columns: classification, multi-label or generation.")
+    yield f"model = {toml_value(model or (_GENERATOR if traits.generates else _ENCODER))}"
+    yield from () if task_given else _comment(f"Guessed from the columns, out of {', '.join(get_args(TaskName))}.")
     yield f'task = "{proposal.task}"'
     if proposal.labels:
         yield from _comment("Read from your files. Every site is sent this list, and no epsilon covers it.")
         yield f"labels = {toml_value(proposal.labels)}"
+    if proposal.range:
+        yield from _comment("Rounded from your files. It is public, so replace it with what the scale itself allows.")
+        yield f"range = {toml_value(proposal.range)}"
     if _holds_out(proposal):
         yield from _comment("No site has a held-out file, so this share of the units is scored on instead.")
         yield f"holdout = {_HOLDOUT}"
@@ -97,7 +104,11 @@ def _lines(proposal: Proposal, model: str | None, folder: Path, *, task_given: b
         yield from _comment(f"{_SHARING} To trust no other site, remove these two lines.")
         yield 'mechanism = "shared-noise"'
         yield "dishonest_sites = 1"
-    if proposal.task == "generation":
+    if _reads_whole(proposal):
+        yield "\n[training]"
+        yield from _comment(f"Guessed: {_LONG} Reading all takes longer.")
+        yield 'keep = "all"'
+    if traits.generates:
         yield "\n[training]"
         yield from _comment("Under noise, generation learns little at the default rate.")
         yield "learning_rate = 0.02"
@@ -142,6 +153,11 @@ def _shares_noise(proposal: Proposal) -> bool:
     return len(proposal.sites) >= 3
 
 
+def _reads_whole(proposal: Proposal) -> bool:
+    cuts = [site.check.cut.share_of_tokens for site in proposal.sites if site.check.cut]
+    return traits_of(proposal.task).pools and max(cuts, default=0) > _MUCH_CUT
+
+
 def _holds_out(proposal: Proposal) -> bool:
     return all(not site.files.test and _units(site) >= _LEAST_TO_HOLD_OUT for site in proposal.sites)
 
@@ -149,8 +165,13 @@ def _holds_out(proposal: Proposal) -> bool:
 def _guesses(proposal: Proposal, *, task_given: bool) -> Iterator[str]:
     if not task_given:
         yield f'task = "{proposal.task}": from the columns'
-    if proposal.task == "classification":
-        yield f"labels = {toml_value(proposal.labels)}: read from the training files"
+    if proposal.labels and not proposal.sites[0].guess.columns.labels:
+        shown = toml_value(proposal.labels) if len(proposal.labels) <= 200 else f"{len(proposal.labels):,} labels"
+        yield f"labels = {shown}: read from the training files"
+    if proposal.range:
+        yield f"range = {toml_value(proposal.range)}: rounded from the training files"
+    if _reads_whole(proposal):
+        yield f'training.keep = "all": {_LONG}'
     common = _common(proposal)
     for site in proposal.sites:
         for key, value in _settings(site).items():
@@ -169,7 +190,7 @@ def _guesses(proposal: Proposal, *, task_given: bool) -> Iterator[str]:
 def _warnings(proposal: Proposal) -> Iterator[str]:
     yield from proposal.warnings
     for site in proposal.sites:
-        warnings = list(site.check.warnings)
+        warnings = [each for each in site.check.warnings if not (_reads_whole(proposal) and "`training.keep`" in each)]
         if not site.guess.columns.unit and not any("`unit`" in warning for warning in warnings):
             warnings.append("No column looks like a patient id, so each row is protected on its own.")
         if _units(site) < _FEW_UNITS:

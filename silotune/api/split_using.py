@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from silotune.api.model_lock import model_lock
-from silotune.api.predicting import Prediction, answered, classified, read_inputs, typed_inputs
+from silotune.api.predicting import answered, classified, read_inputs, typed_inputs
 from silotune.api.split import ATTACKS, TRANSCRIPT, changes, connected, open_run, write_report
 from silotune.data.readers.table import locate
 from silotune.errors import InputError
@@ -20,6 +20,7 @@ from silotune.split.attacks.runner import attack
 from silotune.split.inference import class_logits, generate
 from silotune.split.trainer import restore
 from silotune.split.transcript import read_transcript
+from silotune.tasks.prediction import Prediction
 from silotune.training.adapter import find_adapter, load_info, load_weights
 
 
@@ -43,7 +44,7 @@ def split_predict(
             f"The run was trained with another `{fixed[0]}`. Set only `model`, [server], [compute] or [data]."
         )
     source = None if file is None else locate(str(file), Path.cwd())
-    records = typed_inputs(texts, info) if source is None else read_inputs(source, job.data.over(Columns()), info)
+    records = typed_inputs(texts, info) if source is None else read_inputs(source, job.data.over(Columns()), info)[0]
     with TemporaryDirectory() as state, connected(job, Path(state) if local else None) as client:
         restore(client, folder.checkpoint)
         weights = load_weights(folder.adapter, client.architecture)
@@ -51,10 +52,10 @@ def split_predict(
         if client.link:
             for name in client.trunk_shapes():
                 client.link.upload(name, torch.from_numpy(weights[name]))
-        if job.task == "generation":
+        if job.traits.generates:
             return answered(records, generate(client, records, max_new_tokens))
         prompts = client.architecture.encoder(job.recipe.training).prompts(records)
-        return classified(records, class_logits(client, prompts), job.recipe)
+        return classified(prompts, class_logits(client, prompts), job.recipe, {})
 
 
 @model_lock()

@@ -5,12 +5,15 @@ from typing import TYPE_CHECKING
 from rich.filesize import decimal
 
 from silotune.cli.terminal import print_table
+from silotune.io.logs import printable
 from silotune.privacy.statement import shared_lines
 from silotune.report import tables
 from silotune.report.audit_tables import audit_tables
+from silotune.report.clinical import clinical_tables
 from silotune.report.tables import number
-from silotune.schema.metrics import ANSWER_METRICS, Scores
+from silotune.schema.metrics import ANSWER_METRICS, TITLES, Scores
 from silotune.schema.run import Evaluation
+from silotune.schema.tasks import traits_of
 from silotune.server_app.lines import notes
 
 if TYPE_CHECKING:
@@ -58,19 +61,23 @@ def show_plan(plan: "JobPlan") -> None:
 
 
 def show_result(result: "RunResult") -> None:
-    summary, generates = result.summary, result.summary.task == "generation"
-    rows = []
+    summary, rows = result.summary, []
+    traits = traits_of(summary.task)
+    keys = (
+        ("macro_f1", "majority_macro_f1", "accuracy", "majority_accuracy") if traits.classifies else traits.metrics[:-1]
+    )
     for name, site in summary.sites.items():
         own = site.metrics or Scores()
-        if generates:
+        if traits.generates:
             figures = [own.loss, (site.initial_metrics or Scores()).loss]
         else:
-            figures = [own.macro_f1, own.majority_macro_f1, own.accuracy, own.majority_accuracy]
+            figures = [getattr(own, key) for key in keys]
         rows.append([name, *map(number, figures), site.privacy.statement])
-        for label, each in (own.labels or {}).items():
-            rows.append([f"  {label}", number(each.macro_f1), "", number(each.accuracy), "", ""])
-    titles = ["Loss", "before"] if generates else ["Macro-F1", "majority", "Accuracy", "majority"]
-    print_table(["Site", *titles, "Guarantee"], rows)
+        for label, each in list((own.labels or {}).items())[: tables.MOST_LABELS]:
+            cells = [number(getattr(each, key), missing="n/a") if hasattr(each, key) else "" for key in keys]
+            rows.append([f"  {printable(label)}", *cells, ""])
+    titles = [TITLES[key][0].upper() + TITLES[key][1:] if key in TITLES else "majority" for key in keys]
+    print_table(["Site", *(["Loss", "before"] if traits.generates else titles), "Guarantee"], rows)
     scores = {name: site.metrics for name, site in summary.sites.items() if site.metrics}
     if any(each.noise or each.measured().keys() & set(ANSWER_METRICS) for each in scores.values()) or not scores:
         public = {"(validation)": summary.validation} if summary.validation else {}
@@ -85,7 +92,9 @@ def show_evaluation(evaluation: Evaluation) -> None:
     sites = evaluation.sites
     rows, answers = (sum(getattr(site, key) for site in sites.values()) for key in ("rows", "answers"))
     heading = f"Scores on {rows:,} rows" + (f" and {answers:,} generated answers" if answers else "")
-    _titled(tables.score_table(heading, {name: site.metrics for name, site in sites.items()}, evaluation.scorers))
+    scores = {name: site.metrics for name, site in sites.items()}
+    for table in (tables.score_table(heading, scores, evaluation.scorers), *clinical_tables(scores, evaluation.labels)):
+        _titled(table)
     for table in tables.fairness_tables(evaluation.fairness, evaluation.group_fairness, len(sites)):
         _titled(table)
     if answers and not evaluation.scorers:

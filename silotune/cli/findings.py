@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from silotune.data.advice import toml_value
 from silotune.data.cells import listed, shown
 from silotune.schema.findings import FileCheck
+from silotune.schema.tasks import traits_of
 
 _LABELS_SHOWN = 20
 
@@ -34,14 +35,19 @@ def _sections(check: FileCheck) -> Iterator[tuple[str, list[str]]]:
     if not (check.characters and check.cut):
         return
     counts = list(check.labels.items())
+
+    def share(count: int) -> str:
+        return "" if traits_of(check.task or "").per_token else f" ({count / check.records:.1%})"
+
     rest = [f"and {len(counts) - _LABELS_SHOWN:,} more"] if len(counts) > _LABELS_SHOWN else []
-    yield "Labels", [f"{shown(name)}: {n:,} ({n / check.records:.1%})" for name, n in counts[:_LABELS_SHOWN]] + rest
+    yield "Labels", [f"{shown(name)}: {n:,}" + share(n) for name, n in counts[:_LABELS_SHOWN]] + rest
     length, cut = check.characters, check.cut
     yield "Lengths", [f"characters: median {length.median:,}, 95% up to {length.p95:,}, longest {length.most:,}"]
     counted = f"counted by the tokenizer of {cut.tokenizer}" if cut.tokenizer else "estimated at four characters each"
     sample = f", in a sample of {cut.measured:,}" if cut.measured < check.records else ""
     shares = f"{cut.share_of_records:.1%} of the records, and {cut.share_of_tokens:.1%} of the tokens"
-    yield "Cut", [f"at {cut.max_length:,} tokens: {shares}", f"Tokens are {counted}{sample}."]
+    whole = f"nothing: longer texts are read in windows of {cut.max_length:,} tokens"
+    yield "Cut", [whole if cut.windows else f"at {cut.max_length:,} tokens: {shares}", f"Tokens are {counted}{sample}."]
     conflicts = f", {check.conflicting:,} of them with another label" if check.conflicting else ""
     yield "Duplicates", [f"{check.duplicates:,} records repeat an earlier text{conflicts}"]
     if units := check.units:

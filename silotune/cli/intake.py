@@ -16,7 +16,7 @@ from silotune.errors import InputError
 commands = group("")
 
 TaskName = Annotated[
-    Literal["classification", "multi-label", "generation"] | None,
+    Literal["classification", "multi-label", "generation", "entities", "regression"] | None,
     typer.Option("--task", help="What the model should learn. Default: guessed from the columns."),
 ]
 

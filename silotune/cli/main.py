@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 import typer.core
@@ -27,6 +27,11 @@ from silotune.errors import InputError, RunError, SilotuneError
 # The typer that Flower pins escapes its plain help for rich, which is slow and prints backslashes. It also loses the
 # help of arguments, so each command's docstring describes them.
 typer.core.HAS_RICH = False
+
+_MISSES_SOME = (
+    "A model misses some entities, so this text is not anonymous until someone has checked it. `silotune evaluate` "
+    "measures the recall, and a lower --threshold raises it."
+)
 
 cli = group("Fine-tune one language model across hospitals, with differential privacy at each.")
 cli.add_typer(intake.commands)
@@ -119,13 +124,22 @@ def predict(
     stream: Annotated[
         bool | None, typer.Option(help="Read the frozen layers from disk one at a time. Default: as the run did.")
     ] = None,
+    keep: Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="Copy this column, such as an id, to the output. Repeatable."),
+    ] = None,
+    threshold: Annotated[
+        float | None, typer.Option(metavar="P", help="Give a label from this probability. Default: the adapter's own.")
+    ] = None,
+    redact: Annotated[bool, typer.Option("--redact", help="Write each text with its entities replaced.")] = False,
 ) -> None:
-    """Classify texts or generate answers with a trained adapter.
+    """Classify texts, find entities, estimate values or generate answers with a trained adapter.
 
     RUN is a run folder or an adapter folder. Each row of FILE is predicted.
     """
     from silotune.cli import predictions
     from silotune.io.files import apply_overrides
+    from silotune.training.adapter import find_adapter, load_info
 
     if bool(text) == bool(file):
         raise InputError("Give either a FILE or --text.")
@@ -134,10 +148,38 @@ def predict(
     predictions.check_destination(out)
     texts: list[str | tuple[str, str]] = list(zip(text or (), pair, strict=True)) if pair else list(text or ())
     columns = apply_overrides({}, overrides or ())
-    results = silotune.predict(
-        run, texts, file=file, columns=columns, model=model, device=device, max_new_tokens=max_new_tokens, stream=stream
-    )
-    predictions.write(results, out)
+    if redact and not load_info(find_adapter(run)).recipe.traits.per_token:
+        raise InputError('--redact needs an adapter that finds entities. Train one with task = "entities".')
+    options: dict[str, Any] = {
+        "max_new_tokens": max_new_tokens,
+        "stream": stream,
+        "keep": keep or (),
+        "threshold": threshold,
+    }
+    results = silotune.predict(run, texts, file=file, columns=columns, model=model, device=device, **options)
+    predictions.write(results, out, redact=redact)
+    if redact:
+        print(_MISSES_SOME, file=sys.stderr)
+
+
+@cli.command()
+def calibrate(
+    run: RunPath,
+    file: Annotated[str, typer.Argument(metavar="FILE", hidden=True)],
+    out: Annotated[Path, typer.Option(help="A new folder, for the recalibrated copy.")],
+    sensitivity: Annotated[float | None, typer.Option(help="Choose the threshold that finds this share.")] = None,
+    ppv: Annotated[float | None, typer.Option(help="Choose the lowest threshold with this PPV.")] = None,
+    overrides: Overrides = None,
+    model: Model = None,
+) -> None:
+    """Recalibrate a classifier on your own labelled file, at no charge.
+
+    RUN is a run folder or an adapter folder. Do not report scores on FILE afterwards, since they would be flattered.
+    """
+    from silotune.report.clinical import calibration_lines
+
+    found = silotune.calibrate(run, file, out, sensitivity=sensitivity, ppv=ppv, overrides=overrides or (), model=model)
+    print(*calibration_lines(found), f"Adapter: {out}", sep="\n")
 
 
 @cli.command()

@@ -69,7 +69,9 @@ class LocalDataset:
         digest = hashlib.sha256()
         for example in self.examples("train"):
             record = example.record
-            digest.update(ascii((record.unit, example.ids, record.label, record.flags)).encode())
+            digest.update(
+                ascii((record.unit, example.ids, *record.answer, *(each.ids for each in example.more))).encode()
+            )
         return digest.hexdigest()
 
     def cache(self, compute: Compute) -> FrozenCache:
@@ -91,7 +93,7 @@ class LocalDataset:
         rows = getattr(load_json(self._folder / dataset.rows, RowSelection), part) if dataset.rows else by_row
         records = [by_row[row] for row in rows if row in by_row]
         encoder = _keep("encoder", lambda: self._architecture.encoder(self._spec.training))
-        if dataset.canaries and part == "train" and self._spec.task == "generation":
+        if dataset.canaries and part == "train" and self._spec.traits.generates:
             try:
                 in_tokens(make_canaries(dataset.canaries), encoder)
             except InputError:
@@ -101,9 +103,17 @@ class LocalDataset:
             records += planted_records(dataset.canaries)
         # A tokenizer may know tokens that the model lacks, and on a GPU one of them would end the process.
         known = self._architecture.config.get_text_config().vocab_size
-        examples = [example for example in encoder.encode(records) if example and max(example.ids) < known]
+        examples = [
+            example
+            for example in encoder.encode(records)
+            if example and all(max(each.ids) < known for each in example.windows)
+        ]
         if len(examples) < len(records):
             log.warning("%s: %d rows give no usable tokens, and count as zero.", source, len(records) - len(examples))
+        full = sum(len(example.ids) == encoder.max_length for example in examples)
+        # A simulation says so itself, once for all its sites.
+        if full and self._spec.cuts_texts and not dataset.rows:
+            log.warning("%s: %d texts reach %d tokens, and are cut there.", source, full, encoder.max_length)
         return examples
 
     def _read(self, source: str, columns: Columns) -> dict[int, Record]:

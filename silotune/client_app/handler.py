@@ -14,7 +14,6 @@ from silotune.client_app.replies import Result
 from silotune.client_app.training_round import SiteData, TrainingRound
 from silotune.data.inputs import input_columns
 from silotune.data.readers.table import locate
-from silotune.data.records import supervised
 from silotune.errors import InputError, RefusalError
 from silotune.eval.evaluator import Evaluator
 from silotune.eval.fairness import spreads
@@ -40,6 +39,7 @@ from silotune.schema.messages import Enrolled, Evaluated, Received, Request, Tra
 from silotune.schema.metrics import Scores
 from silotune.schema.run import AdapterInfo
 from silotune.schema.site import Participation, Site
+from silotune.tasks import task_of
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.backbone import load_backbone
 from silotune.training.cache import DiskCache, FrozenCache
@@ -56,7 +56,7 @@ log = logging.getLogger(__name__)
 
 _STEPS = "steps"
 # The parts of a request on which the answer depends. The masks go on afterwards.
-_DECIDES = {"run", "spec", "round", "noise_factor", "final", "seeded_a", "adapter_share"}
+_DECIDES = {"run", "spec", "round", "noise_factor", "final", "seeded_a", "adapter_share", "calibration"}
 
 
 class RequestHandler:
@@ -71,8 +71,8 @@ class RequestHandler:
         self._dataset = admit(spec, site)
         self._score_policy = score_policy(spec, site)
         parts = [self._dataset, *(site.datasets[name] for name in self._dataset.pooled_with)]
-        held = {label for part in parts for label in supervised(part, spec.labels)}
-        self._labels = [label for label in spec.labels if label in held or spec.task != "multi-label"]
+        held = {label for part in parts for label in task_of(spec).supervised(part)}
+        self._labels = [label for label in spec.outputs if label in held]
         if spec.labels and not self._labels:
             raise RefusalError("labels", "The data set has none of the job's labels. Leave this site out.")
         self._outbound = OutboundLog.of(site, folder)
@@ -179,7 +179,7 @@ class RequestHandler:
         assert masks is not None
         if self._spec.stages:
             return mask_release(update, masks)
-        own = Update(update, self._dataset.size, [label in self._labels for label in self._spec.labels])
+        own = Update(update, self._dataset.size, [label in self._labels for label in self._spec.outputs])
         return mask(own, self._architecture.head_tensors, masks)
 
     def evaluate(self, weights: Weights) -> Result:
@@ -188,7 +188,7 @@ class RequestHandler:
         weights = checked_weights(self._request, self._architecture, weights)
         self._check_round(first=0)
         final = self._request.final
-        evaluator = Evaluator(self._learner(), self._scorers(final), self._local.answers())
+        evaluator = Evaluator(self._learner(), self._scorers(final), self._local.answers(), self._request.calibration)
         if self._score_policy == "noisy":
             return Result(self._noisy(evaluator, weights))
         # Where every run is approved unseen, a limit for each would bound nothing.
@@ -208,7 +208,14 @@ class RequestHandler:
         lifetime = lifetime_statement(site, self._outbound, self._job.population)
         card = site_card(site.name, run, spec.digest, stated.statement, lifetime)
         weights = checked_weights(self._request, self._architecture, weights)
-        keep_adapter(full_path(site.adapters, self._folder) / run, info, self._architecture, weights, card)
+        keep_adapter(
+            full_path(site.adapters, self._folder) / run,
+            info,
+            self._architecture,
+            weights,
+            card,
+            self._request.calibration,
+        )
         keep_for(None)
         return Result(Received())
 
@@ -217,6 +224,7 @@ class RequestHandler:
         request, digest = self._request, self._digest(weights)
         stored = self._ledger.stored_reply(request.run, "scores", digest)
         if stored is None:
+            try_public_rows(evaluator.learner)
             units = group_units(self._local.examples("test"))
             evaluator.learner.stream(self._local.examples("test"))
             plan = self._budget.charge_scores(request.round, unit_norm(self._spec, request.final, self._labels))

@@ -4,21 +4,32 @@ from pathlib import Path
 
 from silotune.errors import RefusalError
 from silotune.io.atomic import replacing_folder
+from silotune.schema.calibration import Calibration
 from silotune.schema.run import AdapterInfo
-from silotune.training.adapter import load_weights, save_adapter
+from silotune.training.adapter import load_calibration, load_weights, save_adapter
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.weights import digest_of
 
 
-def keep_adapter(folder: Path, info: AdapterInfo, architecture: Architecture, weights: Weights, card: str) -> None:
+def keep_adapter(
+    folder: Path,
+    info: AdapterInfo,
+    architecture: Architecture,
+    weights: Weights,
+    card: str,
+    calibration: Calibration | None = None,
+) -> None:
     """A run has one final adapter, so that the one that was audited cannot be replaced."""
     weights = {name: value.astype("float32") for name, value in weights.items()}
     if folder.exists():
-        if digest_of(load_weights(folder, architecture)) != digest_of(weights):
+        if (
+            digest_of(load_weights(folder, architecture)) != digest_of(weights)
+            or load_calibration(folder) != calibration
+        ):
             raise RefusalError("adapter", "The site already holds another final adapter of this run.")
         return
     with replacing_folder(folder) as partial:
-        save_adapter(partial, info, weights, architecture.source)
+        save_adapter(partial, info, weights, architecture.source, calibration)
         (partial / "README.md").write_text(card, encoding="utf-8")
 
 

@@ -10,6 +10,8 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
+from silotune.io.decoding import is_valid
+
 Row = Mapping[str, Any]
 
 # Leading zeros and other decimals stay significant, since they tell codes apart: 007 and 7, 250.1 and 250.10.
@@ -17,7 +19,7 @@ _WHOLE_NUMBER = re.compile(r"(-?\d+)(?:\.0+|,00?)")
 
 
 class UnusableRowError(Exception):
-    """One row cannot become a record. It never leaves this package."""
+    """One row cannot become a record."""
 
     def __init__(self, cause: str, fix: str) -> None:
         super().__init__(cause)
@@ -108,6 +110,14 @@ def cell_of(row: Row, column: str) -> Any:
 
 def text_of(row: Row, column: str) -> str:
     return as_text(cell_of(row, column))
+
+
+def valid(text: str, key: str) -> str:
+    if not is_valid(text):
+        raise UnusableRowError(
+            f"`{key}` is not valid Unicode", "Set `encoding` to the file's encoding, or save the file as UTF-8."
+        )
+    return text
 
 
 def shown(text: str) -> str:

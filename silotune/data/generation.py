@@ -12,7 +12,7 @@ from silotune.errors import InputError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Keep = Literal["start", "end", "both"]
+Keep = Literal["start", "end", "both", "all"]
 Turns = tuple[Turn, ...]
 
 _UNANSWERED = Turn("assistant", "")

@@ -10,10 +10,12 @@ from silotune.data.layouts import with_layout
 from silotune.data.readers.parsed import Fault
 from silotune.data.readers.table import Table
 from silotune.data.record import Record
-from silotune.data.row_parser import RowParser, UnknownLabelError, label_columns
+from silotune.data.row_parser import RowParser
 from silotune.data.rules import Rules, rules_of
 from silotune.errors import InputError, nearest
-from silotune.schema.columns import Columns, Task
+from silotune.schema.columns import Columns
+from silotune.schema.tasks import TaskName
+from silotune.tasks.classification import UnknownLabelError
 
 
 class MissingColumnError(InputError):
@@ -31,13 +33,8 @@ class Records:
     """The same problems, in parts."""
 
 
-def supervised(columns: Columns, labels: Sequence[str]) -> list[str]:
-    """The job's labels that these columns supervise, in the job's order."""
-    return list(label_columns(columns, labels))
-
-
 def to_records(
-    table: Table, columns: Columns, task: Task, labels: Sequence[str], *, strict: bool, labelled: bool = True
+    table: Table, columns: Columns, task: TaskName, labels: Sequence[str], *, strict: bool, labelled: bool = True
 ) -> Records:
     """With `strict`, an unusable row or an empty result is an `InputError`.
 
@@ -50,7 +47,7 @@ def to_records(
     records: list[Record] = []
     faults = list(table.malformed)
     unknown: Counter[str] = Counter()
-    filtered = 0
+    filtered, label_column = 0, columns.label or "label"
     for position, row in enumerate(table.rows):
         try:
             if rules.passes(row):
@@ -60,13 +57,13 @@ def to_records(
         except UnusableRowError as error:
             faults.append(Fault(table.place(position), error.cause, error.fix))
             if isinstance(error, UnknownLabelError):
-                unknown[text_of(row, parser.label_column)] += 1
+                unknown[text_of(row, label_column)] += 1
         except RecursionError:
             faults.append(Fault(table.place(position), "a cell is nested too deeply", "Flatten it."))
     faults.sort(key=lambda fault: fault.place)
 
     if strict and faults:
-        lines = [advice.unknown_labels(unknown, parser.label_column, columns, labels)] if unknown else []
+        lines = [advice.unknown_labels(unknown, label_column, columns, labels)] if unknown else []
         raise InputError("\n".join([advice.summarise(table, faults), *lines]))
     if strict and not records:
         raise InputError(_nothing_left(table, rules))

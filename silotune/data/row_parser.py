@@ -5,54 +5,35 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
-from silotune.data.cells import Choices, Row, UnusableRowError, cell_of, has, listed, shown, text_of
+from silotune.data.cells import Row, UnusableRowError, cell_of, has, listed, shown, text_of, valid
 from silotune.data.chat import read_turns
 from silotune.data.readers.limits import check_length, check_nesting
-from silotune.data.record import UNSUPERVISED, Record, Turn
+from silotune.data.record import Record, Turn
 from silotune.data.template import Template, parse_template
 from silotune.errors import InputError
-from silotune.io.decoding import is_valid
-from silotune.schema.columns import Columns, Task
-
-_FLAGS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0, "": UNSUPERVISED}
-_FLAG_WORDS = Choices(_FLAGS)
-
-
-class UnknownLabelError(UnusableRowError):
-    def __init__(self, value: str, labels: str) -> None:
-        cause = f"the label {shown(value)} is not among the job's labels ({labels})" if value else "the label is empty"
-        super().__init__(cause, "Rename it with `map`, or leave such rows out with `exclude`.")
-
-
-def label_columns(columns: Columns, labels: Sequence[str]) -> dict[str, str]:
-    """Multi-label: the column of each of the job's labels that is supervised here."""
-    if columns.labels is None:
-        return {label: label for label in labels}
-    job = Choices(labels)
-    # A label that is declared in the job's own spelling wins over one that only matches loosely.
-    declared = {job.find(name): column for name, column in columns.labels.items()} | dict(columns.labels)
-    return {label: declared[label] for label in labels if label in declared}
+from silotune.schema.columns import Columns
+from silotune.schema.tasks import TaskName, traits_of
+from silotune.tasks import HeadTask, task_named
 
 
 class RowParser:
-    def __init__(self, columns: Columns, task: Task, labels: Sequence[str], *, labelled: bool) -> None:
+    def __init__(self, columns: Columns, task: TaskName, labels: Sequence[str], *, labelled: bool) -> None:
         if columns.unit_pattern and not columns.unit:
             raise InputError("`unit_pattern` is set without `unit`. Set `unit` to the column that it should search.")
-        self.label_column = columns.label or "label"
-        self._columns = columns
-        self._task = task
-        self._labels = labels
-        self._labelled = labelled
-        self._label_names = Choices(labels)
-        self._label_list = listed(labels)
-        self._positions = {label: position for position, label in enumerate(labels)}
-        self._label_columns = label_columns(columns, labels)
+        self._columns, self._labelled, self._traits = columns, labelled, traits_of(task)
+        own = task_named(task, labels)
+        self._targets = own.target_columns(columns) if isinstance(own, HeadTask) else None
+        self._read_targets = own.reader(columns) if isinstance(own, HeadTask) else None
         self._messages = columns.messages or "messages"
         self._pattern = re.compile(columns.unit_pattern, re.DOTALL) if columns.unit_pattern else None
         self._templates: dict[str, Template] = {
             key: parse_template(getattr(columns, key) or f"{{{key}}}", key)
             for key in ("text", "text_pair", "prompt", "response")
         }
+        if columns.codes and columns.labels:
+            raise InputError("Both `codes` and `labels` say where the labels are. Keep one.")
+        if self._traits.per_token and (columns.text_pair or self._templates["text"].literals != ("", "")):
+            raise InputError('Entities lie in the text of one column. Set text = "{COLUMN}", and no `text_pair`.')
 
     def inputs(self, available: Row) -> list[tuple[str, str]]:
         """The columns that the model reads, each with the setting that names it."""
@@ -65,10 +46,8 @@ class RowParser:
     def targets(self, available: Row) -> list[tuple[str, str]]:
         """The columns that only training and scoring read, each with the setting that names it."""
         unit = [(key, column) for key in ("unit", "group") if (column := getattr(self._columns, key))]
-        if self._task == "classification":
-            return [("label", self.label_column), *unit]
-        if self._task == "multi-label":
-            return [*(("labels", column) for column in self._label_columns.values()), *unit]
+        if self._targets is not None:
+            return [*self._targets, *unit]
         answer = self._templates["response"].columns if self._layout(available) == "prompt" else ()
         return [*(("response", column) for column in answer), *unit]
 
@@ -81,18 +60,16 @@ class RowParser:
                 # Training must not depend on a column that only scoring reads, so no value here is unusable.
                 name = "".join(filter(str.isprintable, text_of(row, self._columns.group)))
                 fields["group"] = name[:64] or "(empty)"
-            if self._task == "classification":
-                fields["label"] = self._label(row)
-            elif self._task == "multi-label":
-                fields["flags"] = tuple(self._flag(row, label) for label in self._labels)
+            if self._read_targets:
+                fields |= self._read_targets(row, fields["text"])
         return Record(position, unit, **fields)
 
     def _is_pair(self) -> bool:
-        return self._task != "generation" and bool(self._columns.text_pair)
+        return not self._traits.generates and bool(self._columns.text_pair)
 
     def _layout(self, row: Row) -> str:
         columns = self._columns
-        if self._task != "generation":
+        if not self._traits.generates:
             return "text"
         if columns.messages or columns.prompt or columns.response or columns.text:
             return "messages" if columns.messages else "prompt" if columns.prompt or columns.response else "text"
@@ -111,6 +88,11 @@ class RowParser:
             return {
                 "turns": (question, Turn("assistant", self._fill(row, "response"))) if self._labelled else (question,)
             }
+        if self._traits.per_token:
+            # Offsets count the cell's own characters, so none may be stripped or composed.
+            text, cell = self._fill(row, "text"), cell_of(row, self._templates["text"].columns[0])
+            check_length(len(cell) if isinstance(cell, str) else 0)
+            return {"text": cell if isinstance(cell, str) else text}
         return {"text": self._fill(row, "text"), "pair": self._fill(row, "text_pair") if self._is_pair() else None}
 
     def _fill(self, row: Row, key: str) -> str:
@@ -139,35 +121,9 @@ class RowParser:
                 f"the unit is empty (column {shown(column)})",
                 f'Fill it in, or leave such rows out with `exclude = {{ "{column}" = [""] }}`.',
             )
-        return _valid(unit, "unit")
-
-    def _label(self, row: Row) -> int:
-        value = _valid(text_of(row, self.label_column), "label")
-        label = self._label_names.find(value)
-        if label is None:
-            raise UnknownLabelError(value, self._label_list)
-        return self._positions[label]
-
-    def _flag(self, row: Row, label: str) -> int:
-        column = self._label_columns.get(label)
-        value = "" if column is None else text_of(row, column)
-        word = _FLAG_WORDS.find(value)
-        if word is None:
-            raise UnusableRowError(
-                f"the column {shown(column or label)} holds {shown(value)}",
-                "Use 1 or 0, true or false, yes or no, or an empty cell; `map` can rename other values.",
-            )
-        return _FLAGS[word]
+        return valid(unit, "unit")
 
 
 def _prose(text: str, key: str) -> str:
     """Some systems store an accent apart from its letter, which gives other tokens than the model has seen."""
-    return unicodedata.normalize("NFC", _valid(text, key))
-
-
-def _valid(text: str, key: str) -> str:
-    if not is_valid(text):
-        raise UnusableRowError(
-            f"`{key}` is not valid Unicode", "Set `encoding` to the file's encoding, or save the file as UTF-8."
-        )
-    return text
+    return unicodedata.normalize("NFC", valid(text, key))

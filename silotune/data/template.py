@@ -56,7 +56,14 @@ def parse_template(template: str, key: str) -> Template:
 
 def named_columns(columns: Columns) -> list[str]:
     """Those that become a record's text, labels or unit."""
-    names = [columns.label, columns.messages, columns.unit, *(columns.labels or {}).values()]
+    names = [
+        columns.label,
+        columns.codes,
+        columns.spans,
+        columns.messages,
+        columns.unit,
+        *(columns.labels or {}).values(),
+    ]
     for key in ("text", "text_pair", "prompt", "response"):
         if template := getattr(columns, key):
             names += parse_template(template, key).columns

@@ -28,6 +28,7 @@ from silotune.schema.columns import Columns
 from silotune.schema.settings import Training
 from silotune.schema.site import Site
 from silotune.schema.spec import Recipe
+from silotune.schema.tasks import traits_of
 from silotune.training.architecture import Architecture
 from silotune.training.backbone import load_backbone
 from silotune.training.hardware import choose_device, choose_dtype
@@ -94,7 +95,8 @@ def _data(site: Site, folder: Path, name: str) -> _Said:
         raise InputError(f"[datasets.{name}] maps no task. Set `text` and `label`, or `prompt` and `response`.")
     asked = [each.spec for each in Approvals(OutboundLog.of(site, folder).ledger).all() if each.spec.dataset == name]
     labels = next((spec.labels for spec in reversed(asked) if spec.task == task), list(columns.labels or ()))
-    if task == "classification" and not labels:
+    task = next((spec.task for spec in reversed(asked) if dataset.maps(spec.task) and spec.traits.numeric), task)
+    if traits_of(task).exclusive and not labels:
         # With no job to name the labels, any value will do: the column is read as a group.
         task, columns = "generation", columns.model_copy(update={"label": None, "group": columns.label})
     for file in filter(None, (dataset.train, dataset.test)):

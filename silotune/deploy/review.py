@@ -75,6 +75,8 @@ def job_request(application: Application, site: Site, outbound: OutboundLog) -> 
         "Sites": ", ".join(spec.budgets),
         "Mechanism": spec.privacy.mechanism,
     }
+    if spec.range:
+        plan["Model"] += f" from {spec.range[0]:g} to {spec.range[1]:g}"
     if spec.label_words:
         plan["Prompt"] = f"{spec.label_words.prompt!r}, with the words {list(spec.label_words.words.values())}"
     try:

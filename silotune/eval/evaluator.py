@@ -9,9 +9,12 @@ import numpy as np
 from silotune.data.partition import spread_over_units
 from silotune.data.record import Example, Record
 from silotune.data.tokens import Encoder
-from silotune.eval.measures import Measures, Tallies, multi_label, single_label
 from silotune.eval.scorers import Scorer
+from silotune.schema.calibration import Calibration
+from silotune.tasks import HeadTask, task_of
+from silotune.tasks.measures import Measures, Tallies
 from silotune.training.architecture import Weights
+from silotune.training.calibration import calibrated
 from silotune.training.inference import class_logits, generate, prompts_for, token_losses
 from silotune.training.learner import Learner
 from silotune.training.weights import digest_of
@@ -32,15 +35,21 @@ class AnswerCache:
 
 
 class Evaluator:
-    def __init__(self, learner: Learner, scorers: Mapping[str, Scorer], cache: AnswerCache | None = None) -> None:
-        self.learner, self._scorers, self._cache = learner, scorers, cache
+    def __init__(
+        self,
+        learner: Learner,
+        scorers: Mapping[str, Scorer],
+        cache: AnswerCache | None = None,
+        calibration: Calibration | None = None,
+    ) -> None:
+        self.learner, self._scorers, self._cache, self._calibration = learner, scorers, cache, calibration
         self._scoring = learner.recipe.evaluation
 
     def measure(self, weights: Weights, examples: Sequence[Example], *, every_answer: bool = False) -> Measures:
         learner, records = self.learner, [example.record for example in examples]
-        if learner.recipe.task != "generation":
-            measure = single_label if learner.recipe.task == "classification" else multi_label
-            return measure(records, class_logits(learner, weights, examples), learner.recipe.labels)
+        if isinstance(task := task_of(learner.recipe), HeadTask):
+            logits = calibrated(class_logits(learner, weights, examples), self._calibration)
+            return task.measure(examples, logits, self._calibration.thresholds if self._calibration else {})
         losses = [[row.sum(), len(row)] for row in token_losses(learner, weights, examples)]
         tallies = {"loss": np.array(losses, dtype=float).reshape(-1, 2)}
         if self._scorers:

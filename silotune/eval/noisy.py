@@ -13,12 +13,14 @@ import torch
 
 from silotune.data.record import Example
 from silotune.eval.evaluator import Evaluator
-from silotune.eval.measures import CLASSES, FLAGS, Tallies, figures
+from silotune.eval.metrics import figures
 from silotune.eval.scores import to_scores
 from silotune.io.logs import trace
 from silotune.privacy.plan import Plan
 from silotune.schema.metrics import Scores
 from silotune.schema.spec import Recipe
+from silotune.tasks import task_of
+from silotune.tasks.measures import CLASSES, FLAGS, Tallies
 from silotune.training.architecture import Weights
 from silotune.training.learner import Unit
 
@@ -29,16 +31,16 @@ MAX_LOSS = 5.0
 
 
 def unit_norm(recipe: Recipe, final: bool, labels: Sequence[str]) -> float:
-    """The longest that a unit's vector can be. A mean takes two places of at most 1; a wrong class marks two."""
-    marks = {"classification": 2, "multi-label": len(labels), "generation": 0}[recipe.task]
-    return math.sqrt(marks + 2 * (1 + len(recipe.evaluation.wanted(final))))
+    """The longest that a unit's vector can be. A mean takes two places of at most 1."""
+    return math.sqrt(task_of(recipe).squared_norm(labels) + 2 * (1 + len(recipe.evaluation.wanted(final))))
 
 
 def noisy_scores(
     evaluator: Evaluator, weights: Weights, units: Sequence[Unit], plan: Plan, labels: Sequence[str]
 ) -> Scores:
     """`labels` are those that the site supervises. The data reaches the result only through `plan.add_noise`."""
-    layout = {key: rows.shape[1:] for key, rows in evaluator.measure(weights, []).tallies.items()}
+    empty = evaluator.measure(weights, [])
+    layout = {key: rows.shape[1:] for key, rows in task_of(evaluator.learner.recipe).bounded(empty.tallies).items()}
     sizes = [math.prod(shape) for shape in layout.values()]
     released = plan.add_noise(clipped_total(evaluator, weights, plan.sample(units), plan, sum(sizes))).double().numpy()
 
@@ -48,7 +50,9 @@ def noisy_scores(
     everyone = evaluator.learner.recipe.labels
     if FLAGS in totals:
         totals[FLAGS][:, [label not in labels for label in everyone]] = 0.0
-    found = {key: value.clip(max=1.0) for key, value in figures(totals, everyone).items()}
+    for mean in (total for total in totals.values() if total.shape == (1, 2)):
+        mean[0, 0] = mean[0].min()
+    found = figures(totals, everyone, empty.width)
     found["loss"] *= MAX_LOSS
     count = max(1.0, float(totals["loss"][0, 1]))
     noise = plan.noise_deviation / count
@@ -60,8 +64,10 @@ def noisy_scores(
 
 
 def clipped_total(evaluator: Evaluator, weights: Weights, units: Sequence[Unit], plan: Plan, size: int) -> torch.Tensor:
+    task = task_of(evaluator.learner.recipe)
+
     def vectors(rows: Sequence[Example]) -> torch.Tensor:
-        return _bounded(evaluator.measure(weights, rows, every_answer=True).tallies)
+        return _bounded(task.bounded(evaluator.measure(weights, rows, every_answer=True).tallies))
 
     def share(unit: torch.Tensor) -> torch.Tensor:
         return plan.clip_and_sum(unit.mean(0, keepdim=True), torch.ones(1))

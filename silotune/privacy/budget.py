@@ -113,7 +113,7 @@ class Budget:
         raise RefusalError("evaluation", "The budget for this job's scores is spent. Go on without them.")
 
     def is_spent(self, noise_factor: float) -> bool:
-        kind = _last_kind(self._schedule)
+        kind: Kind = "calibration" if "calibration" in self._schedule.planned else _last_kind(self._schedule)
         wanted = self._plan(kind, noise_factor, 1.0, len(self._spec.budgets)).event
         return not self._ledger.steps_left(self._job, self._schedule, kind, wanted)
 
@@ -143,7 +143,8 @@ class Budget:
 
 
 def _last_kind(schedule: Schedule) -> Kind:
-    return [kind for kind in schedule.planned if kind != "scores"][-1]
+    """Of those that train."""
+    return [kind for kind in schedule.planned if kind not in ("calibration", "scores")][-1]
 
 
 def _in_the_widest_cohort(spec: JobSpec, kind: Kind, event: Event) -> Event:

@@ -122,7 +122,7 @@ def not_hidden(
     """What the server learns of single sites despite the sum. The arguments are public, and by site."""
     found = []
     # Under shared noise every site adds noise to every row, so no row is one site's own.
-    for label in spec.labels if spec.task == "multi-label" and not mechanism_of(spec).shares_noise else ():
+    for label in spec.labels if spec.traits.independent and not mechanism_of(spec).shares_noise else ():
         holders = [name for name, held in labels.items() if label in held]
         if len(holders) == 1:
             found.append(f"The secure sum does not hide the head's row for {label!r}, which only {holders[0]} trains.")

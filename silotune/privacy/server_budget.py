@@ -21,7 +21,7 @@ def server_plan(spec: JobSpec, accounts: Iterable[Account | None]) -> ServerPlan
     """Each site has charged its own ledger for some noise, so the server adds the most that any of them asks for."""
     asked = [account.noise_multiplier for account in accounts if account]
     noise = max([server_schedule(spec).planned["local"].noise_multiplier, *asked])
-    return ServerPlan(spec.privacy.powerdp, len(spec.budgets), noise, has_head=spec.task != "generation")
+    return ServerPlan(spec.privacy.powerdp, len(spec.budgets), noise, has_head=not spec.traits.generates)
 
 
 class ServerBudget:

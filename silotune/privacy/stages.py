@@ -13,7 +13,7 @@ _ADAPTER_SHARES = (0.0, 0.25, 0.5)
 def adapter_shares(recipe: Recipe) -> tuple[float, ...]:
     """The shares of the budget that the server may give to the adapters, least first. A site approves them all."""
     assert recipe.stages is not None
-    if recipe.task == "generation":
+    if recipe.traits.generates:
         return (1.0,)
     if recipe.stages.adapter_share is not None:
         return (recipe.stages.adapter_share,)
@@ -28,12 +28,15 @@ def stage_plans(recipe: Recipe, adapter_share: float | None) -> dict[Stage, Stag
         raise RefusalError("stages", f"The adapters' share of the budget must be one of {list(allowed)}. Choose one.")
     if share == 1:
         return {"adapters": StagePlan(rounds=recipe.rounds, budget_share=1.0)}
-    centre = min(1, recipe.rounds - 1)
-    adapters = (recipe.rounds - centre) // 2 if share else 0
+    calibration = recipe.stages.calibration_share if recipe.stages else 0.0
+    rounds, rest = recipe.rounds - bool(calibration), 1 - calibration
+    centre = min(1, rounds - 1)
+    adapters, first = (rounds - centre + bool(calibration)) // 2 if share else 0, centre * _CENTRE_SHARE
     plans: dict[Stage, StagePlan] = {
-        "centre": StagePlan(rounds=centre, budget_share=centre * _CENTRE_SHARE),
-        "head": StagePlan(rounds=recipe.rounds - centre - adapters, budget_share=1 - share - centre * _CENTRE_SHARE),
-        "adapters": StagePlan(rounds=adapters, budget_share=share),
+        "centre": StagePlan(rounds=centre, budget_share=rest * first),
+        "head": StagePlan(rounds=rounds - centre - adapters, budget_share=rest * (1 - share - first)),
+        "adapters": StagePlan(rounds=adapters, budget_share=rest * share),
+        "calibration": StagePlan(rounds=int(bool(calibration)), budget_share=calibration),
     }
     return {stage: plan for stage, plan in plans.items() if plan.rounds}
 

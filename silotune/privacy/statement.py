@@ -9,7 +9,12 @@ from silotune.schema.run import ServerNoise, SharedRecords, StagePlan
 from silotune.schema.settings import Stage
 
 _LISTED = 6
-_STAGES = {"centre": "the mean of the features", "head": "the head", "adapters": "the adapters"}
+_STAGES = {
+    "centre": "the mean of the features",
+    "head": "the head",
+    "adapters": "the adapters",
+    "calibration": "calibration",
+}
 
 
 def server_noise(plan: ServerPlan, weights: int, events: Sequence[Event] = ()) -> ServerNoise:

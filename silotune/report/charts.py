@@ -81,6 +81,30 @@ def ranges(title: str, estimates: Mapping[str, Estimate], note: str = "") -> Cha
     return chart
 
 
+def curves(
+    title: str,
+    series: Mapping[str, Sequence[tuple[float, float]]],
+    x: str,
+    y: str,
+    diagonal: str = "",
+    *,
+    dots: bool = False,
+) -> Chart:
+    """In the unit square. `diagonal` says what that line means, where it is drawn."""
+    chart = Chart(title, diagonal)
+    with _axes(chart, 3.4) as axes:
+        if diagonal:
+            axes.plot([0, 1], [0, 1], color="#777777", linestyle="--", linewidth=1)
+        for at, (name, points) in enumerate(series.items()):
+            style = {"color": _COLOURS[at % len(_COLOURS)], "marker": _MARKERS[at % len(_MARKERS)], "label": name}
+            style = {"color": "#888888"} if len(series) > _MOST_NAMED else style
+            axes.plot([p[0] for p in points], [p[1] for p in points], markersize=3, markevery=1 if dots else 8, **style)
+        axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02), xlabel=x, ylabel=y)
+        if axes.get_legend_handles_labels()[0]:
+            axes.figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    return chart
+
+
 def roc(title: str, curves: Mapping[str, Sequence[tuple[float, float]]]) -> Chart:
     """On log axes, since an attack that is sure of a few people matters more than one that is right on average."""
     chart = Chart(title, "The dashed line is guessing.")

@@ -8,15 +8,18 @@ from rich.filesize import decimal
 from silotune.privacy.statement import stages_in_words
 from silotune.report import charts
 from silotune.report.audits import audit_section
+from silotune.report.clinical import calibration_lines, clinical_charts, clinical_tables
 from silotune.report.guarantee import guarantee_section
 from silotune.report.page import Section, page
 from silotune.report.tables import Table, comparison_tables, fairness_tables, number, score_table, title
 from silotune.schema.audit import Audit
-from silotune.schema.metrics import METRICS, Scores
+from silotune.schema.metrics import CLINICAL_METRICS, METRICS, Scores
 from silotune.schema.run import Evaluation, Round, Summary
 from silotune.schema.study import MEAN, Comparison
 
 _VALIDATION = "(validation)"
+_BY_CHANCE = 0.55
+_NOT_DRAWN = ("accuracy", "auroc", "precision", "recall", *CLINICAL_METRICS)
 
 
 def run_report(
@@ -70,6 +73,30 @@ def comparison_report(comparison: Comparison, summary: Summary | None, history: 
     return page("Silotune comparison", f"{comparison.model}, {comparison.task}; {runs}", sections)
 
 
+def warnings(summary: Summary) -> list[str]:
+    """About the result, and not about its privacy."""
+    scores = {name: site.metrics for name, site in summary.sites.items() if site.metrics}
+    scores |= {"the validation file": summary.validation} if summary.validation else {}
+    lines = list(summary.cut)
+    if idle := [name for name, each in scores.items() if _is_no_better(each)]:
+        where = ", ".join(idle[:6]) + (f" and {len(idle) - 6:,} more" if len(idle) > 6 else "")
+        lines.append(f"At {where}, the model does no better than always giving the commonest answer.")
+    if "calibration" in summary.stages and summary.status == "completed" and not summary.calibration:
+        lines.append("The release for calibration had too few units of one answer, so the probabilities are raw.")
+    return lines
+
+
+def _is_no_better(scores: Scores) -> bool:
+    """Guessing at random has a higher macro-F1 than the commonest answer, so accuracy counts too. But for a rare
+    outcome that is hard to beat, and there a model may still be far better than chance."""
+    if scores.macro_f1 and scores.majority_macro_f1 and scores.accuracy is not None and scores.majority_accuracy:
+        guesses = scores.accuracy <= scores.majority_accuracy and scores.macro_f1 <= _BY_CHANCE
+        return guesses or scores.macro_f1 <= scores.majority_macro_f1 + 1e-9
+    if scores.mae is not None and scores.majority_mae is not None:
+        return scores.mae >= scores.majority_mae
+    return scores.f1 == 0
+
+
 def _guarantees(by_site: Mapping[str, str]) -> str:
     if len(set(by_site.values())) == 1:
         return next(iter(by_site.values()))
@@ -97,7 +124,7 @@ def _progress(summary: Summary, history: Sequence[Round]) -> list[Section]:
             for name, rounds in scores.items()
             if (line := {at: value for at, each in rounds.items() if (value := getattr(each, metric)) is not None})
         }
-        if len(curves) < 2 and metric not in ("accuracy", "auroc") and any(len(line) > 1 for line in series.values()):
+        if len(curves) < 2 and metric not in _NOT_DRAWN and any(len(line) > 1 for line in series.values()):
             curves.append(charts.lines(title(metric), series))
 
     lowered = {before.round: after for before, after in pairwise(history) if after.noise_factor < before.noise_factor}
@@ -134,22 +161,32 @@ def _scores(summary: Summary) -> Section:
         score_table("On held-out data", shown, summary.scorers),
         score_table("Before training", before, {}),
         Table("Always answering the commonest class", ["Site", "macro-F1", "accuracy"], majority),
+        *clinical_tables(shown, summary.labels),
         *fairness_tables(summary.fairness, summary.group_fairness, len(final)),
     ]
-    return Section("Scores", [("The adapter", which)], tables=tables)
+    facts = {
+        "The adapter": [which],
+        "Calibration": calibration_lines(summary.calibration),
+        "Take care": warnings(summary),
+    }
+    return Section(
+        "Scores", [(term, " ".join(lines)) for term, lines in facts.items() if lines], clinical_charts(shown), tables
+    )
 
 
 def _evaluation(evaluation: Evaluation | None) -> Section:
     if evaluation is None:
         return Section("")
     sizes = [[name, *(f"{n:,}" for n in (s.rows, s.units, s.answers))] for name, s in evaluation.sites.items()]
+    scores = {name: site.metrics for name, site in evaluation.sites.items()}
     tables = [
-        score_table("", {name: site.metrics for name, site in evaluation.sites.items()}, evaluation.scorers),
+        score_table("", scores, evaluation.scorers),
+        *clinical_tables(scores, evaluation.labels),
         *fairness_tables(evaluation.fairness, evaluation.group_fairness, len(evaluation.sites)),
         Table("What was scored", ["Site", "Rows", "Units", "Generated answers"], sizes),
     ]
     warning = "These figures are exact, and were made from the held-out files. No guarantee covers anyone in them."
-    return Section("Latest evaluation", tables=tables, warning=warning)
+    return Section("Latest evaluation", charts=clinical_charts(scores), tables=tables, warning=warning)
 
 
 def _traffic(summary: Summary) -> Section:

@@ -1,13 +1,16 @@
 """Scores and comparisons as tables of text, for the terminal and the report alike."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from rich.filesize import decimal
 
 from silotune.io.logs import printable
-from silotune.schema.metrics import METRICS, TITLES, Figures, Metric, Scores, Spread
+from silotune.schema.metrics import CLINICAL_METRICS, METRICS, TITLES, Figures, Metric, Scores, Spread
 from silotune.schema.study import MEAN, Comparison, Cost, Estimate
+
+MOST_LABELS = 50
+_USUAL = [metric for metric in METRICS if metric not in CLINICAL_METRICS]
 
 
 @dataclass(frozen=True)
@@ -18,8 +21,8 @@ class Table:
     note: str = ""
 
 
-def number(value: float | None, form: str = ".3f") -> str:
-    return "-" if value is None else format(value, form)
+def number(value: float | None, form: str = ".3f", missing: str = "-") -> str:
+    return missing if value is None else format(value, form)
 
 
 def ranged(estimate: Estimate | None, form: str = ".3f") -> str:
@@ -34,8 +37,12 @@ def title(key: str) -> str:
     return f"{TITLES[metric]} of {label}" if label else TITLES[metric]
 
 
-def score_table(heading: str, scores: Mapping[str, Scores], scorers: Mapping[str, str]) -> Table:
-    metrics = [metric for metric in METRICS if any(metric in each.measured() for each in scores.values())]
+def score_table(
+    heading: str, scores: Mapping[str, Scores], scorers: Mapping[str, str], among: Sequence[Metric] = _USUAL
+) -> Table:
+    metrics = [metric for metric in among if any(metric in each.measured() for each in scores.values())]
+    if not metrics:
+        return Table(heading, [], [])
 
     def row(name: str, figures: Figures) -> list[str]:
         cells = {metric: Estimate(value=value) for metric, value in figures.measured().items()}
@@ -43,18 +50,22 @@ def score_table(heading: str, scores: Mapping[str, Scores], scorers: Mapping[str
             if metric in cells:
                 cells[metric] = Estimate(value=cells[metric].value, low=low, high=high)
         # Labels and groups come from the sites, and must not steer a terminal.
-        return [printable(name), *(ranged(cells.get(metric)) for metric in metrics)]
+        return [printable(name), *(ranged(cells[metric]) if metric in cells else "n/a" for metric in metrics)]
 
     rows, notes = [], []
     for name, each in scores.items():
         rows.append(row(name, each))
-        rows += [row(f"  label {label}", figures) for label, figures in (each.labels or {}).items()]
+        rows += [row(f"  label {label}", figures) for label, figures in list((each.labels or {}).items())[:MOST_LABELS]]
+        if len(each.labels or ()) > MOST_LABELS:
+            notes.append(f"The first {MOST_LABELS} labels are shown, and the JSON has them all.")
         rows += [row(f"  group {group}", figures) for group, figures in (each.groups or {}).items()]
         if each.noise:
             notes.append(f"{name} adds noise to its scores, of about {each.noise:.2g} in a rate.")
     if any(each.intervals for each in scores.values()):
         notes.insert(0, "Brackets hold 95% intervals, from resampling units.")
-    return Table(heading, ["Site", *map(title, metrics)], rows, " ".join([*notes, scorer_note(scorers)]).strip())
+    return Table(
+        heading, ["Site", *map(title, metrics)], rows, " ".join([*dict.fromkeys(notes), scorer_note(scorers)]).strip()
+    )
 
 
 def scorer_note(scorers: Mapping[str, str]) -> str:
@@ -88,7 +99,8 @@ def comparison_tables(comparison: Comparison) -> list[Table]:
 
 
 def _metrics(comparison: Comparison) -> list[Metric]:
-    return [metric for metric in METRICS if any(metric in arm.figures[MEAN] for arm in comparison.arms.values())]
+    shown = dict.fromkeys([*_USUAL, comparison.metric])
+    return [metric for metric in shown if any(metric in arm.figures[MEAN] for arm in comparison.arms.values())]
 
 
 def _joining(comparison: Comparison) -> Table:
@@ -129,7 +141,7 @@ def _differences(comparison: Comparison) -> Table:
 
 def _gains(comparison: Comparison) -> Table:
     kept = {name: arm.gain_kept for name, arm in comparison.arms.items() if arm.gain_kept}
-    metrics = [metric for metric in METRICS if any(metric in each for each in kept.values())]
+    metrics = [metric for metric in _metrics(comparison) if any(metric in each for each in kept.values())]
     rows = [[name, *(ranged(each.get(metric), ".0%") for metric in metrics)] for name, each in kept.items()]
     note = "A metric is left out where `non-private` is not clearly better than `base`."
     return Table("Share kept of the non-private gain over the base model", ["Arm", *map(title, metrics)], rows, note)

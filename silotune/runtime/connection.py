@@ -53,6 +53,8 @@ class Node:
                 log.info("The run has ended, so its message goes unanswered.")
             except ObjectPushError:
                 log.warning("The SuperLink no longer waits for the reply.")
+            except httpx.HTTPError as error:
+                log.warning("The SuperLink refused a part of a message: %s", type(error).__name__)
 
     def _next(self) -> tuple[Message, ObjectTree]:
         began = asked = time.monotonic()

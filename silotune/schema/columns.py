@@ -5,9 +5,8 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from silotune.schema.base import Count, Strict, Value, Values
-
-Task = Literal["classification", "multi-label", "generation"]
+from silotune.schema.base import Count, Strict, Value, Values, added
+from silotune.schema.tasks import TaskName, traits_of
 
 
 def _named_after_columns(value: Any) -> Any:
@@ -20,10 +19,12 @@ class Columns(Strict):
 
     text: str | None = Field(None, description="Template of the text to classify, or of plain text to learn.")
     text_pair: str | None = Field(None, description="Template of the second text of a pair.")
-    label: str | None = Field(None, description="Column that holds the class.")
+    label: str | None = Field(None, description="Column that holds the class, or in regression the number.")
     labels: Annotated[dict[str, str], BeforeValidator(_named_after_columns)] | None = Field(
         None, description="Multi-label: the labels supervised here, as `{label = column}` or a list of column names."
     )
+    codes: str | None = added(None, "Multi-label: column that lists a row's labels, as in `I10;E11.9` or a JSON list.")
+    spans: str | None = added(None, "Entities: column that lists each one's start, end and label.")
     prompt: str | None = Field(None, description="Generation: template of the prompt.")
     response: str | None = Field(None, description="Generation: template of the answer.")
     messages: str | None = Field(None, description="Generation: column that holds a list of chat messages.")
@@ -37,7 +38,7 @@ class Columns(Strict):
     exclude: dict[str, Values] = Field({}, description="Leave out rows with these values: `{column = [values]}`.")
     header: list[str] | None = Field(None, description="Column names, for a table that has no header row.")
     sheet: Value | None = Field(None, description="The sheet to read, in a workbook that holds several tables.")
-    file_format: Literal["csv", "tsv", "json", "jsonl", "parquet", "text"] | None = Field(
+    file_format: Literal["csv", "tsv", "json", "jsonl", "parquet", "text", "conll", "brat"] | None = Field(
         None, description="The file's format, where its name and content mislead."
     )
     delimiter: str | None = Field(None, min_length=1, max_length=1, description="Cell separator; detected if unset.")
@@ -72,16 +73,16 @@ class Columns(Strict):
         """Whether generation learns running text, rather than answers."""
         return self.text is not None and self.prompt is None and self.messages is None
 
-    def maps(self, task: Task) -> bool:
+    def maps(self, task: TaskName) -> bool:
         """Whether every column that the task reads is named here, with none left to a default."""
-        if task == "generation":
-            plain = self.text and not (self.label or self.labels)
-            return bool(self.messages or (self.prompt and self.response) or plain)
-        return bool(self.text and (self.label if task == "classification" else self.labels))
+        if targets := traits_of(task).targets:
+            return bool(self.text and any(getattr(self, key) for key in targets))
+        plain = self.text and not (self.label or self.labels or self.codes or self.spans)
+        return bool(self.messages or (self.prompt and self.response) or plain)
 
-    def mapped_task(self) -> Task | None:
+    def mapped_task(self) -> TaskName | None:
         """The first task whose columns are all named here."""
-        return next((task for task in get_args(Task) if self.maps(task)), None)
+        return next((task for task in get_args(TaskName) if self.maps(task)), None)
 
     def over(self, defaults: "Columns") -> "Columns":
         """The keys that were set here, and `defaults` for the rest. An empty string unsets a key."""

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from silotune.schema.columns import Task
+from silotune.schema.tasks import TaskName
 
 
 class _Finding(BaseModel):
@@ -36,6 +36,8 @@ class Cut(_Finding):
     tokens: Spread
     share_of_records: float
     share_of_tokens: float
+    windows: bool = False
+    """Longer texts are read whole, in windows of `max_length`."""
 
 
 class Units(_Finding):
@@ -56,7 +58,7 @@ class FileCheck(_Finding):
     """Of the parsed rows, and so the same however the table was saved."""
     reading: list[str]
     """What the reader detected or passed over."""
-    task: Task | None = None
+    task: TaskName | None = None
     """None where none could be guessed, and so no row became a record."""
     settings: dict[str, Any] = {}
     """The keys of `[data]` with which the rows became records."""

@@ -10,7 +10,7 @@ from silotune.schema.audit import Auditing, Canaries
 from silotune.schema.base import Count, Epsilon, Name, Strict
 from silotune.schema.columns import Columns, Split
 from silotune.schema.combinations import conflict
-from silotune.schema.metrics import Metric, metrics_of
+from silotune.schema.metrics import Metric
 from silotune.schema.settings import Compute, Feedback, ScorePolicy, Strategy
 from silotune.schema.spec import JobSpec, Recipe
 from silotune.schema.staging import with_stages
@@ -42,7 +42,7 @@ class Validation(Columns):
     """Public data at the server. It may override any key of `[data]`, and inherits no `unit` or `group`."""
 
     file: str = Field(description="The file. It must hold nobody's private records.")
-    metric: Metric | None = Field(None, description="Picks the best round: `macro_f1`, or `loss` for generation.")
+    metric: Metric | None = Field(None, description="Picks the best round; the task's headline metric if unset.")
     max_units: Count | None = Field(None, description="Use a seeded subset of this many units.")
     patience: Count | None = Field(None, description="Stop after this many rounds without a new best.")
 
@@ -108,7 +108,7 @@ class Job(Recipe):
             raise ValueError('[feedback] needs a score. Add a public `validation` file, or set source = "sites".')
         if self.feedback and self.feedback.source == "sites" and self.server.evaluate_every == 0:
             raise ValueError("[feedback] from the sites needs their scores. Set `server.evaluate_every` to 1 or more.")
-        if self.canaries and self.task != "generation":
+        if self.canaries and not self.traits.generates:
             raise ValueError(f"canaries are notes to recite, and {self.task} writes no text. Remove [canaries].")
         if self.pooled and (self.privacy.mechanism != "none" or self.only_site or self.feedback):
             raise ValueError(
@@ -117,8 +117,23 @@ class Job(Recipe):
         return self
 
     @model_validator(mode="after")
+    def _has_one_way_to_calibrate(self) -> Self:
+        released = self.stages and self.stages.calibration_share
+        if released and (self.validation or self.feedback or not self.calibration.enabled):
+            raise ValueError(
+                "a round that calibrates goes with no validation file, feedback or `calibration.enabled = false`. "
+                "Remove `stages.calibration_share`."
+            )
+        if self.calibration.has_target and not (released or self.validation):
+            raise ValueError(
+                "the job has nothing to choose a threshold on. Add a public `validation` file or train in stages, or "
+                "remove [calibration] and use `silotune calibrate` afterwards."
+            )
+        return self
+
+    @model_validator(mode="after")
     def _has_its_metrics(self) -> Self:
-        known, feedback = metrics_of(self.task), self.feedback
+        known, feedback = self.traits.metrics, self.feedback
         for key in ("feedback", "validation", "compare"):
             metric = getattr(getattr(self, key), "metric", None)
             if metric and metric not in known:
@@ -154,7 +169,7 @@ class Job(Recipe):
     @property
     def scores_its_start(self) -> bool:
         """Without label words a new classifier's head is zero, so its baseline is the majority class instead."""
-        return self.task == "generation" or self.start_from is not None or self.label_words is not None
+        return self.traits.generates or self.start_from is not None or self.label_words is not None
 
     @property
     def steering_metrics(self) -> list[Metric | None]:

@@ -3,12 +3,13 @@
 The reply models are the allow-list: a field that is not here cannot leave a site.
 """
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from silotune import __version__
 from silotune.schema.base import Count, Delta, Epsilon, Name, NonNegative, Positive, Share, Strict, added
+from silotune.schema.calibration import Calibration
 from silotune.schema.metrics import Scores
 from silotune.schema.settings import Stage
 from silotune.schema.spec import JobSpec
@@ -52,6 +53,14 @@ class Request(Strict):
     attempt: Attempt | None = None
     adapter_share: float | None = added(None, ge=0, le=1)
     """In stages: how the server has divided the budget. A site holds the run to it from its first charge."""
+    calibration: Calibration | None = added(None)
+    """Of the weights that are to be scored or kept."""
+
+    @model_validator(mode="after")
+    def _calibrates_its_labels(self) -> Self:
+        if self.calibration and (reason := self.calibration.misfit(self.spec.labels)):
+            raise ValueError(reason)
+        return self
 
 
 class Event(Strict):
@@ -107,7 +116,7 @@ class Enrolled(Strict):
     size: Count
     unit: str
     labels: list[str]
-    """The job's labels that this site supervises."""
+    """The rows of the head that this site supervises. In a classifier they are the job's labels."""
     batch_size: Count
     evaluates: bool
     batched: bool

@@ -1,43 +1,58 @@
 """The metrics, what a job asks to have measured, and the scores that result."""
 
+import math
 from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, model_validator
 
-from silotune.schema.base import Count, Positive, Strict, Value
+from silotune.schema.base import Count, Positive, Strict, Value, added
 
 ClassMetric = Literal["macro_f1", "accuracy", "auroc"]
+ClinicalMetric = Literal["sensitivity", "specificity", "ppv", "npv", "auprc", "calibration_error"]
+"""Of the second of two labels. With more labels, the mean over them, but the calibration of the one that is given."""
+SpanMetric = Literal["f1", "precision", "recall"]
+ValueMetric = Literal["mae", "pearson"]
 AnswerMetric = Literal["rouge_l", "bertscore", "label_accuracy", "toxicity", "safe_rate"]
 """Those for which answers must be generated."""
-Metric = Literal[ClassMetric, "loss", AnswerMetric]
+Metric = Literal[ClassMetric, SpanMetric, ValueMetric, "loss", AnswerMetric, ClinicalMetric]
 
 METRICS: tuple[Metric, ...] = get_args(Metric)
 ANSWER_METRICS: tuple[AnswerMetric, ...] = get_args(AnswerMetric)
+CLINICAL_METRICS: tuple[ClinicalMetric, ...] = get_args(ClinicalMetric)
+NOT_FROM_SUMS: tuple[Metric, ...] = ("auroc", "auprc", "calibration_error")
+"""Noisy scores lack these."""
 TITLES: dict[str, str] = {
     "macro_f1": "macro-F1",
     "accuracy": "accuracy",
     "auroc": "AUROC",
+    "f1": "span F1",
+    "precision": "precision",
+    "recall": "recall",
+    "mae": "mean absolute error",
+    "pearson": "Pearson's r",
     "loss": "loss",
     "rouge_l": "ROUGE-L",
     "bertscore": "BERTScore",
     "label_accuracy": "label accuracy",
     "toxicity": "mean toxicity",
     "safe_rate": "safe rate",
+    "sensitivity": "sensitivity",
+    "specificity": "specificity",
+    "ppv": "PPV",
+    "npv": "NPV",
+    "auprc": "AUPRC",
+    "calibration_error": "calibration error",
 }
-MAX_GROUPS = 50
+MAX_GROUPS, MAX_CONFUSED = 50, 12
 
 
 def signed(value: float, metric: str) -> float:
     """So that higher is better."""
-    return -value if metric in ("loss", "toxicity") else value
+    return -value if metric in ("loss", "toxicity", "mae", "calibration_error") else value
 
 
-def main_metric(task: str) -> Metric:
-    return "loss" if task == "generation" else "macro_f1"
-
-
-def metrics_of(task: str) -> tuple[Metric, ...]:
-    return ("loss", *ANSWER_METRICS) if task == "generation" else (*get_args(ClassMetric), "loss")
+def limits(metric: str) -> tuple[float, float]:
+    return -1.0 if metric == "pearson" else 0.0, math.inf if metric in ("loss", "mae") else 1.0
 
 
 class Scoring(Strict):
@@ -88,6 +103,9 @@ class Scoring(Strict):
         return self.model_copy(update={"each_round": each_round})
 
 
+Pair = Annotated[tuple[float, float], Field(strict=False)]
+
+
 class Figures(Strict):
     """A metric is None where it was not asked for, or where the rows do not define it."""
 
@@ -100,17 +118,53 @@ class Figures(Strict):
     label_accuracy: float | None = None
     toxicity: float | None = None
     safe_rate: float | None = None
-    intervals: dict[Metric, Annotated[tuple[float, float], Field(strict=False)]] = {}
+    f1: float | None = added(None)
+    precision: float | None = added(None)
+    recall: float | None = added(None)
+    mae: float | None = added(None)
+    pearson: float | None = added(None)
+    sensitivity: float | None = added(None)
+    specificity: float | None = added(None)
+    ppv: float | None = added(None)
+    npv: float | None = added(None)
+    auprc: float | None = added(None)
+    calibration_error: float | None = added(None)
+    intervals: dict[Metric, Pair] = {}
     """95%, from resampling units."""
 
     def measured(self) -> dict[Metric, float]:
         return {metric: value for metric in METRICS if (value := getattr(self, metric)) is not None}
 
 
+class Curves(Strict):
+    """A few points of each, over all the labels together."""
+
+    roc: list[Pair] = Field(max_length=100)
+    """False-positive rate and sensitivity."""
+    precision_recall: list[Pair] = Field(max_length=100)
+    """Sensitivity and PPV."""
+    reliability: list[Pair] = Field(max_length=100)
+    """The mean probability in a band, and how often it came true."""
+
+
+class Confusion(Strict):
+    """Rows, by their true class and then by the one that was given. Multi-label: no and yes, summed over the labels."""
+
+    counts: list[Annotated[list[float], Field(max_length=MAX_CONFUSED)]] = Field(max_length=MAX_CONFUSED)
+    intervals: list[Annotated[list[Pair], Field(max_length=MAX_CONFUSED)]] = Field([], max_length=MAX_CONFUSED)
+
+
 class Scores(Figures):
     majority_accuracy: float | None = None
     """What always answering the commonest class would score."""
     majority_macro_f1: float | None = None
+    majority_mae: float | None = added(None)
+    """What always answering the median would score."""
+    mean_risk: float | None = added(None)
+    prevalence: float | None = added(None)
+    """The mean probability of the positive label, and the share of rows that have it."""
+    confusion: Confusion | None = added(None)
+    curves: Curves | None = added(None)
     labels: dict[str, Figures] | None = None
     groups: dict[str, Figures] | None = Field(None, max_length=MAX_GROUPS)
     noise: Positive | None = None

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from silotune.schema.base import Strict, added
+from silotune.schema.calibration import Calibration
 from silotune.schema.columns import Columns
 from silotune.schema.messages import Enrolled, Event
 from silotune.schema.metrics import Metric, Scores, Spread
@@ -22,6 +23,14 @@ class SharedRecords(Strict):
     dishonest_sites: int | None = added(None)
 
 
+class EarlierRun(Strict):
+    """A run from whose adapter a later one started."""
+
+    run: str | None
+    spent: dict[str, str]
+    """Each site's guarantee, in words. Empty where the adapter does not say."""
+
+
 class Manifest(Strict):
     """run.json: written once, when the run is created."""
 
@@ -31,6 +40,9 @@ class Manifest(Strict):
     simulated: bool
     data_digests: dict[str, str] = {}
     shared_records: list[SharedRecords] = []
+    cut: list[str] = added([])
+    """How much of the simulated sites' text is not read."""
+    earlier: list[EarlierRun] = added([])
 
 
 class SiteRound(Strict):
@@ -65,6 +77,7 @@ class StrategyState(Strict):
     members: dict[str, Enrolled] = {}
     """What real sites last said of themselves, so that a run can resume while one of them is away."""
     adapter_share: float | None = added(None)
+    calibration: Calibration | None = added(None)
 
 
 class Progress(Strict):
@@ -164,6 +177,11 @@ class Summary(Strict):
     undelivered: list[str] = []
     """Real sites that have not received the final adapter. Resuming the run sends it again."""
     stages: dict[Stage, StagePlan] = added({})
+    labels: list[str] = added([])
+    calibration: Calibration | None = added(None)
+    cut: list[str] = added([])
+    """Where text is cut. These may hold counts from a simulation's files, so they stay out of the model card."""
+    earlier: list[EarlierRun] = added([])
 
 
 class SiteEvaluation(Strict):
@@ -181,6 +199,7 @@ class Evaluation(Strict):
     fairness: dict[Metric, Spread]
     group_fairness: dict[Metric, Spread]
     scorers: dict[str, str]
+    labels: list[str] = added([])
 
 
 class AdapterInfo(Strict):
@@ -191,3 +210,6 @@ class AdapterInfo(Strict):
     columns: Columns
     run: str | None = None
     """The run's id in the sites' ledgers."""
+    spent: dict[str, str] = added({})
+    """Each site's guarantee in that run, in words."""
+    earlier: list[EarlierRun] = added([])

@@ -8,7 +8,7 @@ from silotune.schema.base import Count, Delta, Epsilon, NonNegative, Positive, S
 from silotune.schema.metrics import Metric
 
 MechanismName = Literal["dp-sgd", "shared-noise", "powerdp", "weight-noise", "none"]
-Stage = Literal["centre", "head", "adapters"]
+Stage = Literal["centre", "head", "adapters", "calibration"]
 Strategy = Literal["domain-dp-fedavg", "fedavg", "fedpower", "ffa-lora", "fedsvd"]
 ScorePolicy = Literal["none", "noisy", "releasable"]
 Scale = Annotated[float, Field(ge=0.01, le=100)]
@@ -102,7 +102,9 @@ class Training(Strict):
     proximal_mu: NonNegative = Field(0.0, description="FedProx: strength of the pull to the round's starting weights.")
     class_weights: dict[str, Scale] = Field({}, description="`{label = weight}`; other labels weigh 1.")
     max_length: int = Field(256, ge=8, description="Most tokens of one example.")
-    keep: Literal["start", "end", "both"] = Field("start", description="Which part of a longer text is kept.")
+    keep: Literal["start", "end", "both", "all"] = Field(
+        "start", description="Which part of a longer text is kept. `all` reads it in windows, as entities always do."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -115,6 +117,13 @@ class Stages(Strict):
 
     adapter_share: float | None = Field(
         None, ge=0, le=0.9, description="The adapters' share of the budget; chosen from sizes and budgets if unset."
+    )
+    calibration_share: float = Field(
+        0.0,
+        ge=0,
+        le=0.5,
+        description="Taken first, for a last round that calibrates. If unset, 0.05 for yes-or-no labels and 0.01 for "
+        "more classes, in a job of 10 rounds or more with no validation file or feedback.",
     )
 
 

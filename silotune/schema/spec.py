@@ -8,11 +8,12 @@ from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, mod
 
 from silotune.errors import nearest
 from silotune.schema.base import Count, Epsilon, Name, Strict, Value, added
-from silotune.schema.columns import Task
+from silotune.schema.calibration import Calibrating
 from silotune.schema.label_words import LabelWords
 from silotune.schema.metrics import Scoring
 from silotune.schema.settings import FROZEN_A, Defences, Lora, Privacy, Server, Stage, Stages, Strategy, Training
 from silotune.schema.staging import BY_RULE, MOST_STAGED_ROWS
+from silotune.schema.tasks import TaskName, Traits, outputs_of, traits_of
 
 SHORT = 24
 """Digits of a job's digest that are shown, and that name it."""
@@ -25,8 +26,11 @@ class Recipe(Strict):
 
     format: Literal[1] = Field(1, description="Version of this format.")
     model: str = Field(min_length=1, description="Hugging Face id, or a folder.")
-    task: Task = Field("classification", description="What the model learns to do.")
+    task: TaskName = Field("classification", description="What the model learns to do.")
     labels: list[Value] = Field([], description="The classes, in order. Public: never read from the data.")
+    range: list[float] | None = added(
+        None, "Regression: the least and greatest value. Public: never read from the data.", min_length=2, max_length=2
+    )
     dataset: Name = Field("default", description="Name under which the sites hold the data.")
     rounds: Count = Field(10, description="Rounds of training. In stages, 41 if unset.")
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds all but the noise and sampling of private training.")
@@ -38,6 +42,26 @@ class Recipe(Strict):
     defences: Defences = Defences()
     server: Server = Server()
     evaluation: Scoring = Scoring()
+    calibration: Calibrating = added(Calibrating())
+
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.task)
+
+    @property
+    def outputs(self) -> list[str]:
+        """The name of each row of the head."""
+        return outputs_of(self.task, self.labels)
+
+    @property
+    def cuts_texts(self) -> bool:
+        """Whether part of a long text goes unread."""
+        return self.training.keep != "all" and not self.traits.per_token
+
+    @property
+    def is_yes_or_no(self) -> bool:
+        """Whether there is a positive label, or each label is one."""
+        return self.traits.independent or (self.traits.exclusive and len(self.labels) == 2)
 
     def recipe(self) -> "Recipe":
         """Without the keys of a subclass."""
@@ -46,7 +70,7 @@ class Recipe(Strict):
     def batch_size(self, size: int) -> int:
         """Expected units a step, at a site of this declared size."""
         share = self.training.batch_share
-        default = _AFTER_THE_HEAD if self.stages and self.labels else _DEFAULT_BATCH_SHARE
+        default = _AFTER_THE_HEAD if self.stages and self.outputs else _DEFAULT_BATCH_SHARE
         by_share = round(share * size) if share else min(round(default * size), _DEFAULT_BATCH_LIMIT)
         return min(self.training.batch_size or max(1, by_share), size)
 
@@ -54,7 +78,7 @@ class Recipe(Strict):
         """Whether a stage's steps follow from the job's keys, and not from the noise."""
         training, rate = self.training, "head_learning_rate" if stage == "head" else "learning_rate"
         named = training.model_fields_set & {rate, "optimizer", "momentum", "schedule"}
-        return bool(named or training.weight_decay or training.warmup or self.task == "generation")
+        return bool(named or training.weight_decay or training.warmup or self.traits.generates)
 
     def under(self, strategy: Strategy) -> dict[str, Any]:
         """The keys of `JobSpec` that follow from the strategy. With steps by rule, training A as well gains nothing."""
@@ -100,12 +124,16 @@ class Recipe(Strict):
                 f"in stages a unit has at most {MOST_STAGED_ROWS} rows. Lower `privacy.max_rows_per_unit`."
             )
         share = self.stages.adapter_share
-        if share is not None and self.task == "generation":
+        if share is not None and self.traits.generates:
             raise ValueError(
                 "a generation job has no head, so all goes to the adapters. Remove `stages.adapter_share`."
             )
         if share and (training.mode == "head" or self.rounds < 3):
             raise ValueError('adapters need mode = "lora" and at least 3 rounds. Remove `stages.adapter_share`.')
+        if self.stages.calibration_share and not (self.traits.classifies and self.rounds >= 4):
+            raise ValueError(
+                "only a classifier with at least 4 rounds is calibrated. Remove `stages.calibration_share`."
+            )
         return self
 
     @model_validator(mode="after")
@@ -114,24 +142,32 @@ class Recipe(Strict):
             raise ValueError('mode = "full" is a baseline that cannot clip each unit. Set mechanism = "none".')
         if self.defences.neftune and self.training.mode == "head":
             raise ValueError('mode = "head" reads fixed features, which NEFTune cannot reach. Remove `neftune`.')
-        if self.defences.goldfish and self.task != "generation":
+        if self.defences.goldfish and not self.traits.generates:
             raise ValueError(f"{self.task} has no loss on tokens to leave out. Remove `defences.goldfish`.")
         return self
 
     @model_validator(mode="after")
     def _fits_the_task(self) -> Self:
-        if self.task == "generation":
-            if self.labels or self.training.class_weights:
-                raise ValueError("a generation job has no classes. Remove `labels` and `training.class_weights`.")
+        traits = self.traits
+        if not traits.least_labels and (self.labels or self.training.class_weights):
+            raise ValueError(f"a {self.task} job has no classes. Remove `labels` and `training.class_weights`.")
+        if traits.numeric and not (self.range and 1e-9 <= self.range[1] - self.range[0] <= 1e9):
+            raise ValueError(f"{self.task} needs a public `range` from a least to a greater value, such as [0, 5].")
+        if self.range and not traits.numeric:
+            raise ValueError(f'{self.task} has no `range`. Remove it, or set task = "regression".')
+        if self.calibration.has_target and not self.is_yes_or_no:
+            raise ValueError("a threshold needs two labels, or a multi-label task. Remove it from [calibration].")
+        if traits.generates:
             if self.training.mode == "head":
                 raise ValueError('a generation job has no head to train. Remove `training.mode = "head"`.')
+            if self.training.keep == "all":
+                raise ValueError('generation cannot pool the windows of a text. Remove keep = "all".')
             return self
         if wanted := self.evaluation.wanted():
             raise ValueError(
                 f"{self.task} generates no answers, so it has no {wanted[0]}. Remove it from [evaluation]."
             )
-        least = 2 if self.task == "classification" else 1
-        if len(self.labels) < least:
+        if len(self.labels) < (least := traits.least_labels):
             raise ValueError(f'{self.task} needs at least {least} `labels`, such as labels = ["no", "yes"].')
         folded = [label.strip().casefold() for label in self.labels]
         if "" in folded or len(set(folded)) < len(folded):
@@ -147,10 +183,12 @@ class Recipe(Strict):
     def _fits_its_label_words(self) -> Self:
         if not self.label_words:
             return self
-        if self.task != "classification":
+        if not self.traits.exclusive:
             raise ValueError(f"label words choose one label for each text, and {self.task} does not. Remove them.")
         if self.training.mode == "full":
             raise ValueError('label words keep the model\'s own weights fixed. Set mode = "lora" or "head".')
+        if self.training.keep == "all":
+            raise ValueError('label words read one prompt for each text. Remove them, or keep = "all".')
         self.label_words.check_labels(self.labels)
         return self
 

@@ -6,10 +6,11 @@ from pydantic import Field, ValidationError, model_validator
 
 from silotune.io.files import describe
 from silotune.schema.base import Count, Strict, Value
-from silotune.schema.columns import Columns, Task
+from silotune.schema.columns import Columns
 from silotune.schema.metrics import Scoring
 from silotune.schema.settings import Compute, Lora, Norm, Privacy, Rate, Training
 from silotune.schema.spec import Recipe
+from silotune.schema.tasks import TaskName, Traits, traits_of
 
 Mode = Literal[
     "mixguard", "hardened", "none", "naive-mixing", "activation-noise", "denoised", "gradient-noise", "client-only"
@@ -133,7 +134,7 @@ class Remote(Strict):
 class SplitJob(Strict):
     format: Literal[1] = Field(1, description="Version of this format.")
     model: str = Field(min_length=1, description="Hugging Face id or folder of a causal model; the server's own.")
-    task: Task = Field("classification", description="What the model learns to do.")
+    task: TaskName = Field("classification", description="What the model learns to do.")
     labels: list[Value] = Field([], description="The classes, in order.")
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds the adapters, subsets and order of rows, and no secret.")
     data: SplitData
@@ -147,6 +148,8 @@ class SplitJob(Strict):
 
     @model_validator(mode="after")
     def _can_run(self) -> Self:
+        if self.traits.per_token or self.traits.numeric:
+            raise ValueError(f"split learning cannot train {self.task}. Use `silotune run`, with `compute.stream`.")
         try:
             _ = self.recipe
         except ValidationError as error:
@@ -158,9 +161,13 @@ class SplitJob(Strict):
             )
         if self.compute.quantize != "none" or self.compute.checkpointing:
             raise ValueError("split learning has no `compute.quantize` or `compute.checkpointing`. Remove it.")
-        if self.task == "generation" and not self.cut.back and not self.defence.trains_trunk:
+        if self.traits.generates and not self.cut.back and not self.defence.trains_trunk:
             raise ValueError("with no gradients sent and no last layers, nothing would train. Raise `cut.back`.")
         return self
+
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.task)
 
     @property
     def recipe(self) -> Recipe:

@@ -1,14 +1,17 @@
 """Which jobs are trained in stages, and the defaults that follow from that."""
 
-from typing import Any
+from typing import Any, get_args
 
 from pydantic import BaseModel
+
+from silotune.schema.tasks import TaskName, Traits, traits_of
 
 MOST_STAGED_ROWS = 1024
 """Of one unit. Its norm takes memory that grows with their square."""
 
 _ROUNDS = 41
 _EVALUATE_EVERY = 4
+_LEAST_TO_CALIBRATE, _FOR_A_HISTOGRAM, _FOR_A_SCALE = 10, 0.05, 0.01
 
 BY_RULE = {
     "training": {"optimizer", "learning_rate", "head_learning_rate", "momentum", "schedule"},
@@ -41,7 +44,8 @@ def with_stages(job: dict[str, Any]) -> dict[str, Any]:
     mechanism = tables["privacy"].get("mechanism", "dp-sgd")
     if mechanism == "none":
         # Like `epsilon`, these may stay in the file while privacy is switched off.
-        return {key: value for key, value in job.items() if key != "stages"}
+        idle = ("stages",) if job.get("validation") else ("stages", "calibration")
+        return {key: value for key, value in job.items() if key not in idle}
     shared = mechanism == "shared-noise"
     if not (shared or job.get("stages") is not None or (mechanism == "dp-sgd" and _is_minimal(job, tables))):
         return job
@@ -54,7 +58,10 @@ def with_stages(job: dict[str, Any]) -> dict[str, Any]:
     filled = {
         name: keys | tables[name] for name, keys in defaults.items() if isinstance(job.get(name, {}), dict | BaseModel)
     }
-    return {"rounds": _ROUNDS} | job | filled | ({"stages": {}} if job.get("stages") is None else {})
+    stages = job.get("stages")
+    if stages is None or isinstance(stages, dict | BaseModel):
+        stages = {"calibration_share": _calibration_share(job)} | _keys(stages)
+    return {"rounds": _ROUNDS} | job | filled | {"stages": stages}
 
 
 def without_stages(document: dict[str, Any]) -> None:
@@ -66,12 +73,27 @@ def without_stages(document: dict[str, Any]) -> None:
         document["server"]["secure_sum"] = False
     if document.pop("stages", None) is not None:
         del document["training"]["local_steps"]
+        if not document.get("validation"):
+            document.pop("calibration", None)
         if document["rounds"] == _ROUNDS:
             del document["rounds"]
 
 
+def _calibration_share(job: dict[str, Any]) -> float:
+    """Feedback can spend the budget before the last round."""
+    traits, rounds, labels = _traits(job), job.get("rounds", _ROUNDS), job.get("labels")
+    wanted = _keys(job.get("calibration")).get("enabled", True) and not (job.get("validation") or job.get("feedback"))
+    if not (wanted and traits.classifies and isinstance(rounds, int) and rounds >= _LEAST_TO_CALIBRATE):
+        return 0.0
+    return _FOR_A_SCALE if traits.exclusive and isinstance(labels, list) and len(labels) > 2 else _FOR_A_HISTOGRAM
+
+
+def _traits(job: dict[str, Any]) -> Traits:
+    return traits_of(task if (task := job.get("task")) in get_args(TaskName) else get_args(TaskName)[0])
+
+
 def _is_minimal(job: dict[str, Any], tables: dict[str, dict[str, Any]]) -> bool:
-    if job.get("task") == "generation" or job.get("strategy") in _LOCAL_STRATEGIES:
+    if _traits(job).generates or job.get("strategy") in _LOCAL_STRATEGIES:
         return False
     rows = tables["privacy"].get("max_rows_per_unit")
     if isinstance(rows, int) and rows > MOST_STAGED_ROWS:

@@ -1,17 +1,22 @@
 """The model card. It travels with the adapter, so it holds the guarantee and nothing counted in a site's data."""
 
-import json
 import re
 
 import jinja2
 
 from silotune.privacy.mechanisms import mechanism_of
+from silotune.schema.calibration import Calibration
 from silotune.schema.job import Job
 from silotune.schema.run import Summary
+from silotune.server_app.head_code import CALIBRATING, head_code
 from silotune.server_app.prompt_code import prompt_code, without_peft
+from silotune.tasks import task_named
 from silotune.training.architecture import Architecture
 
-_PIPELINES = {"generation": "text-generation", "fill-mask": "fill-mask"}
+_RECALIBRATED = (
+    "**This copy was recalibrated on a file's exact labels. No guarantee covers the people in that file, so keep the "
+    "copy with their records. What this card says of the earlier calibration no longer holds.**"
+)
 _TEMPLATE = """\
 ---
 base_model: {{ job.model | tojson }}
@@ -27,6 +32,15 @@ Trained with Silotune for {{ job.task }}, over {{ summary.rounds }} rounds at {{
 {{ "simulated " if summary.simulated }}site{{ "s" if summary.sites | length > 1 }}.
 {% if job.labels %}
 Labels, in order: {{ job.labels | map("code") | join(", ") }}.
+{% endif %}
+{% if job.range %}
+Its values run from {{ job.range[0] }} to {{ job.range[1] }}.
+{% endif %}
+{% if job.traits.per_token %}
+**It misses some entities.** Text that it has redacted is not anonymous until someone has checked it.
+{% endif %}
+{% if calibration %}
+The probabilities are calibrated{{ ", and calibration.json has the thresholds" if calibration.thresholds }}.
 {% endif %}
 {% if job.label_words %}
 Their scores are those of the words {{ label_words | map("code") | join(", ") }} in the prompt \
@@ -48,7 +62,7 @@ Their scores are those of the words {{ label_words | map("code") | join(", ") }}
 | Site | Guarantee |
 |---|---|
 {% for name, site in summary.sites.items() %}
-| {{ name | code }} | {{ site.privacy.statement | code | replace("|", "\\\\|") }} |
+| {{ name | code }} | {{ site.privacy.statement | cell }} |
 {% endfor %}
 {% if proved %}
 
@@ -59,6 +73,18 @@ about the data behind the base model.
 - {{ caveat }}
 {% endfor %}
 {% endif %}
+{% if summary.earlier %}
+
+Training began from the adapter of these earlier runs. What they spent on the same people comes on top.
+
+| Run | Site | Guarantee |
+|---|---|---|
+{% for each in summary.earlier %}
+{% for name, spent in (each.spent or {"unknown": "not recorded; see that adapter's card"}).items() %}
+| {{ (each.run or "unknown") | cell }} | {{ name | cell }} | {{ spent | cell }} |
+{% endfor %}
+{% endfor %}
+{% endif %}
 
 ## Use
 
@@ -67,14 +93,13 @@ This is no PEFT adapter. Make a whole model of it with `silotune export --merged
 
 {% endif %}
 ```python
-{% if job.label_words %}
-{{ prompt_code }}
+{% if code %}
+{{ code }}
 {% else %}
-from peft import AutoPeftModelFor{{ "CausalLM" if job.task == "generation" else "SequenceClassification" }}
+from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer
 
 tokenizer = AutoTokenizer.from_pretrained("adapter")
-{% if job.task == "generation" %}
 model = AutoPeftModelForCausalLM.from_pretrained("adapter", dtype="float32")
 {% if chat %}
 turns = [{"role": "user", "content": "your prompt"}]
@@ -84,18 +109,14 @@ inputs = tokenizer("your prompt{{ "" if plain else "\\\\n\\\\n" }}", return_tens
 {% endif %}
 output = model.generate(**inputs, max_new_tokens=200, do_sample=False, eos_token_id={{ encoder.stop_ids | list }})
 print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
-{% else %}
-model = AutoPeftModelForSequenceClassification.from_pretrained(
-    "adapter", num_labels={{ job.labels | length }}, pad_token_id={{ pad }}, dtype="float32"
-)
-inputs = tokenizer({{ texts }}, truncation=True, return_tensors="pt")
-print(model(**inputs).logits.{{ "sigmoid()" if job.task == "multi-label" else "softmax(-1)" }})
-{% endif %}
 {% endif %}
 ```
 {% if job.training.keep == "both" and not job.label_words %}
 
 Training kept both ends of a long text, which a stock tokenizer cannot do. `silotune predict` does.
+{% elif job.traits.per_token %}
+
+The pipeline judges each word by itself. `silotune predict` chooses the likeliest whole sequence, so a few spans differ.
 {% endif %}
 """
 
@@ -103,26 +124,25 @@ Training kept both ends of a long text, which a stock tokenizer cannot do. `silo
 def model_card(job: Job, summary: Summary) -> str:
     architecture = Architecture.of(job)
     encoder = architecture.encoder(job.training)
-    columns = job.first_columns
-    texts = '"your text"'
-    if columns.text_pair:
-        texts = json.dumps("first text\nsecond text") if encoder.joins_pairs else '"first text", "second text"'
-    plain = columns.is_plain_text
+    plain, calibration = job.first_columns.is_plain_text, summary.calibration
+    calibrating = CALIBRATING if calibration and calibration.scale else ""
+    code = prompt_code(job.model, encoder, calibrating)
+    code = code or (None if job.traits.generates else head_code(job, encoder, calibrating))
     environment = jinja2.Environment(trim_blocks=True, undefined=jinja2.StrictUndefined, keep_trailing_newline=True)
     environment.filters["code"] = _code
+    environment.filters["cell"] = lambda text: _code(text).replace("|", "\\|")
     card = environment.from_string(_TEMPLATE).render(
         job=job,
         summary=summary,
         proved=mechanism_of(job).accounted,
         words=mechanism_of(job).explain(next(iter(summary.sites.values())).privacy),
         encoder=encoder,
-        texts=texts,
+        calibration=calibration,
         plain=plain,
         chat=bool(architecture.tokenizer.chat_template) and not plain,
-        pipeline=_PIPELINES.get(architecture.form, "text-classification"),
+        pipeline="fill-mask" if architecture.form == "fill-mask" else task_named(architecture.form).pipeline,
         label_words=[word for _, word in architecture.words],
-        prompt_code=prompt_code(job.model, encoder),
-        pad=architecture.config.pad_token_id,
+        code=code,
     )
     return merged_card(card) if job.training.mode == "full" else card
 
@@ -134,8 +154,20 @@ def _code(text: str) -> str:
     return f"{fence} {text} {fence}" if "`" in text else f"`{text}`"
 
 
+def recalibrated_card(card: str, calibration: Calibration) -> str:
+    """The same card, for a copy with another calibration."""
+    card = card.replace(CALIBRATING, "")
+    if calibration.scale:
+        card = re.sub(r"^(?=print\(logits)", CALIBRATING, card, flags=re.MULTILINE)
+        card = card if "import json\n" in card else card.replace("```python\n", "```python\nimport json\n\n")
+    before, title, after = re.split(r"(^# .*\n|\Z)", card, maxsplit=1, flags=re.MULTILINE)
+    return card if _RECALIBRATED in card else f"{before}{title}\n{_RECALIBRATED}\n{after}"
+
+
 def merged_card(card: str) -> str:
     """The same card, for the model with the adapter folded in."""
     card = without_peft(card).replace("library_name: peft", "library_name: transformers")
     card = card.replace("from peft import AutoPeftModelFor", "from transformers import AutoModelFor")
-    return card.replace("AutoPeftModelFor", "AutoModelFor").replace('"adapter"', '"model"')
+    return (
+        card.replace("AutoPeftModelFor", "AutoModelFor").replace('"adapter"', '"model"').replace('"adapter/', '"model/')
+    )

@@ -182,6 +182,8 @@ class RunFolder:
             simulated=bool(simulation.sites),
             data_digests=setup.digests,
             shared_records=setup.shared_records,
+            cut=setup.cut,
+            earlier=setup.earlier,
         )
         save_json(self.manifest, manifest)
         return manifest

@@ -4,7 +4,9 @@ from pathlib import Path
 
 from silotune.privacy.statement import shared_lines, stages_in_words
 from silotune.progress import Watcher
-from silotune.schema.metrics import Scores
+from silotune.report.clinical import calibration_lines
+from silotune.report.sections import warnings
+from silotune.schema.metrics import TITLES, Scores
 from silotune.schema.run import Round, SiteRound, Summary
 
 _LISTED = 6
@@ -29,9 +31,7 @@ class LineWatcher(Watcher):
 
 
 def headline(scores: Scores) -> str:
-    if scores.macro_f1 is not None:
-        return f"macro-F1 {scores.macro_f1:.3f}"
-    return "no score" if scores.loss is None else f"loss {scores.loss:.3f}"
+    return next((f"{TITLES[metric]} {value:.3f}" for metric, value in scores.measured().items()), "no score")
 
 
 def site_state(site: SiteRound) -> str:
@@ -56,6 +56,7 @@ def notes(summary: Summary) -> list[str]:
         lines.append(summary.trust)
     if summary.undelivered:
         lines.append(f"The adapter has not reached {', '.join(summary.undelivered)}. Resume the run to send it again.")
+    lines += calibration_lines(summary.calibration) + warnings(summary)
     return lines + shared_lines(summary.shared_records) + summary.caveats
 
 

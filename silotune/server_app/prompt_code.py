@@ -9,6 +9,10 @@ from silotune.data.prompt import Blank
 from silotune.data.tokens import Encoder
 
 _TEMPLATE = """\
+{% if calibrating %}
+import json
+
+{% endif %}
 import torch
 from peft import PeftModel
 from transformers import {{ auto }}, AutoTokenizer
@@ -44,12 +48,13 @@ text = cut(tokens({{ spaces.text }}"your text"), {{ room }})
 ids = {{ parts | join(" + ") }}  # the prompt
 words = {{ prompt.words }}  # one for each label
 logits = model(input_ids=torch.tensor([ids])).logits
-print(logits[:, {{ -1 if prompt.mask is none else "ids.index(tokenizer.mask_token_id)" }}, words].softmax(-1))
+logits = logits[:, {{ -1 if prompt.mask is none else "ids.index(tokenizer.mask_token_id)" }}, words]
+{{ calibrating }}print(logits.softmax(-1))
 """
 _LOADING = re.compile(r"^base = (\w+)\.from_pretrained\(.*\nmodel = PeftModel.*$", re.MULTILINE)
 
 
-def prompt_code(model: str, encoder: Encoder) -> str | None:
+def prompt_code(model: str, encoder: Encoder, calibrating: str) -> str | None:
     """None for a job without label words."""
     prompt = encoder.prompt
     if prompt is None:
@@ -58,6 +63,7 @@ def prompt_code(model: str, encoder: Encoder) -> str | None:
         auto="AutoModelForCausalLM" if prompt.mask is None else "AutoModelForMaskedLM",
         model=json.dumps(model, ensure_ascii=False),
         prompt=prompt,
+        calibrating=calibrating,
         keep=encoder.keep,
         room=encoder.max_length - len(prompt.fixed),
         spaces={blank.name: '" " + ' if blank.space else "" for blank in prompt.blanks},

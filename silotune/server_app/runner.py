@@ -16,17 +16,18 @@ from silotune.progress import watcher
 from silotune.protocol import wire
 from silotune.protocol.enrolment import backbone_of
 from silotune.protocol.records import Records
-from silotune.schema.metrics import Scores
+from silotune.schema.metrics import NOT_FROM_SUMS, Scores
 from silotune.schema.run import AdapterInfo, Manifest, Progress, Status, Summary
 from silotune.server_app.card import model_card
 from silotune.server_app.checkpoint import Checkpoint
+from silotune.server_app.earlier import spent_in
 from silotune.server_app.folder import RunFolder
 from silotune.server_app.rounds import Rounds
 from silotune.server_app.setup import Setup
 from silotune.server_app.summary import summarise
 from silotune.server_app.tensorboard import round_log
 from silotune.strategies import DomainDPFedAvg, FedPower, FedSVD, FFALoRA, PowerDP, SiteFedAvg
-from silotune.training.adapter import save_adapter
+from silotune.training.adapter import load_calibration, load_weights, save_adapter
 from silotune.training.identity import backbone_digest
 
 
@@ -66,7 +67,8 @@ class Run:
 
     def deliver_again(self, summary: Summary) -> Summary:
         """Send a finished run's adapter to the sites that missed it."""
-        weights = wire.to_record(self._checkpoint.best or self._checkpoint.weights)
+        weights = wire.to_record(load_weights(self._folder.adapter, self._strategy.architecture))
+        self._strategy.calibration = load_calibration(self._folder.adapter)
         missed = self._strategy.deliver(self._grid, weights, summary.undelivered)
         summary = summary.model_copy(update={"undelivered": missed})
         save_json(self._folder.summary, summary)
@@ -113,8 +115,10 @@ class Run:
         if not scoring:
             raise RunError("[feedback] needs the sites' scores, and no site releases any. Use a validation file.")
         noisy = all(site.account and site.account.score_noise for site in scoring)
-        if noisy and (feedback.metric == "auroc" or feedback.over == "groups"):
-            raise RunError("The sites release only noisy sums, which give no AUROC and no groups. Change [feedback].")
+        if noisy and (feedback.metric in NOT_FROM_SUMS or feedback.over == "groups"):
+            raise RunError(
+                "The sites' noisy sums give no groups, AUROC, AUPRC or calibration error. Change [feedback]."
+            )
 
     def _finish(self) -> Summary:
         checkpoint, folder = self._checkpoint, self._folder
@@ -125,19 +129,26 @@ class Run:
         chosen = progress.history[(progress.best_round or len(progress.history)) - 1]
         scores = {name: site.metrics for name, site in chosen.sites.items() if site.metrics}
         expected = sum(member.evaluates for member in self._strategy.members.values())
+        validation = None
+        if self._validator and (calibrated := self._validator.calibrate(weights)):
+            (weights, self._strategy.calibration, validation), scores = calibrated, {}
+        elif self._validator:
+            validation = self._validator.score(weights, final=True)
         if chosen.round < self._job.rounds or len(scores) < expected:
             scores |= self._strategy.evaluate_round(self._grid, chosen.round, weights, final=True)
-        ending = {
-            "stopped_early": self._rounds.reason_to_stop(progress),
-            "validation": self._validator.score(weights, final=True) if self._validator else None,
-        }
+        ending = {"stopped_early": self._rounds.reason_to_stop(progress), "validation": validation}
         summary = self._summary("completed", scores).model_copy(update=ending)
 
         with replacing_folder(folder.adapter) as partial:
             columns = input_columns(self._job.first_columns)
-            save_adapter(
-                partial, AdapterInfo(recipe=self._job.recipe(), columns=columns, run=self._manifest.run), weights
+            info = AdapterInfo(
+                recipe=self._job.recipe(),
+                columns=columns,
+                run=self._manifest.run,
+                spent=spent_in(summary),
+                earlier=summary.earlier,
             )
+            save_adapter(partial, info, weights, calibration=summary.calibration)
             (partial / "README.md").write_text(model_card(self._job, summary), encoding="utf-8")
         if not self._manifest.simulated:
             missed = self._strategy.deliver(self._grid, wire.to_record(weights))

@@ -1,13 +1,14 @@
 """Everything that can be checked before a run exists. Nothing here writes a file or spends a budget."""
 
 import hashlib
-import json
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import safetensors.numpy
 
 from silotune.data.canaries import in_tokens, make_canaries
+from silotune.data.inspect.lengths import Ruler
 from silotune.errors import InputError, RefusalError
 from silotune.eval.scorers import load_scorers
 from silotune.privacy.accounting import Lifetime, lifetime_filter
@@ -17,13 +18,14 @@ from silotune.privacy.policy import admit, score_policy
 from silotune.privacy.schedule import Schedule
 from silotune.schema.job import Job
 from silotune.schema.messages import Account
-from silotune.schema.run import SharedRecords
+from silotune.schema.run import EarlierRun, SharedRecords
 from silotune.schema.spec import JobSpec
+from silotune.server_app.earlier import earlier_runs, earlier_weights
 from silotune.server_app.simulation import POPULATION, Simulation, is_simulated, simulate
 from silotune.server_app.tensorboard import check_tensorboard
 from silotune.server_app.validation import Validator
 from silotune.strategies.stages import choose_adapter_share
-from silotune.training.adapter import INFO, find_adapter, load_info, load_weights
+from silotune.training.adapter import find_adapter
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.assembly import check_checkpoint
 from silotune.training.backbone import load_backbone
@@ -44,6 +46,20 @@ class Setup:
     adapter_share: float | None
     """What the server will choose for simulated sites, in a job with stages."""
     shared_records: list[SharedRecords]
+    earlier: list[EarlierRun]
+
+    @cached_property
+    def cut(self) -> list[str]:
+        """What goes unread of the training texts. Only whoever holds them can count that."""
+        job = self.job
+        ruler = Ruler(job.training.max_length, job.model, job.cuts_texts)
+        if self.simulation.sites or not job.cuts_texts:
+            said = ruler.said(self.simulation.records)
+        else:
+            said = f"Texts are cut at {ruler.limit:,} tokens. Each site's own log says how many of its texts that is."
+        whole = job.traits.pools and not job.label_words
+        fix = 'Set training.keep = "all" to read them whole.' if whole else "Raise `training.max_length` to read more."
+        return [f"{said} {fix}"] if said else []
 
     @property
     def digests(self) -> dict[str, str]:
@@ -87,11 +103,13 @@ def prepare(job: Job) -> Setup:
         _check_language_model(job, simulation, architecture)
     if job.canaries:
         _check_canaries(job, simulation, architecture)
-    weights = initial_weights(architecture, job.seed)
+    weights, earlier = initial_weights(architecture, job.seed), []
     if job.start_from:
-        weights |= _earlier_weights(job, find_adapter(Path(job.start_from)), architecture)
+        adapter = find_adapter(Path(job.start_from))
+        weights, earlier = earlier_weights(job, adapter, weights), earlier_runs(adapter)
     validator = Validator(job, job.validation) if job.validation else None
-    return Setup(job, spec, simulation, accounts, validator, weights, share, _shared(spec, simulation, schedules))
+    shared = _shared(spec, simulation, schedules)
+    return Setup(job, spec, simulation, accounts, validator, weights, share, shared, earlier)
 
 
 def _check_language_model(job: Job, simulation: Simulation, architecture: Architecture) -> None:
@@ -140,34 +158,3 @@ def _shared(spec: JobSpec, simulation: Simulation, schedules: dict[str, Schedule
             SharedRecords(sites=list(names), count=count, epsilon=epsilon, delta=delta, dishonest_sites=assumed)
         )
     return found
-
-
-def _earlier_weights(job: Job, folder: Path, architecture: Architecture) -> Weights:
-    _check_label_words(job, folder)
-    weights = load_weights(folder, architecture, headless=True)
-    # Equal shapes do not make equal meanings.
-    if (folder / INFO).exists() and (labels := load_info(folder).recipe.labels) != job.labels:
-        raise InputError(f"The adapter in {folder} has the labels {labels}. Give the job the same, in that order.")
-    if architecture.full:
-        return weights
-    try:
-        config = json.loads((folder / "adapter_config.json").read_bytes())
-        scaling = config["lora_alpha"] / config["r"] ** (0.5 if config.get("use_rslora") else 1)
-    except (OSError, ValueError, LookupError, TypeError):
-        raise InputError(f"{folder} has no readable adapter_config.json. Copy the whole adapter folder.") from None
-    if (config.get("alpha_pattern") or {}) != ({architecture.head: architecture.labels} if job.label_words else {}):
-        raise InputError(f"The adapter in {folder} has an alpha for each layer. Start from one with a single alpha.")
-    rescale = scaling / architecture.scaling
-    return {name: value * rescale if ".lora_B." in name else value for name, value in weights.items()}
-
-
-def _check_label_words(job: Job, folder: Path) -> None:
-    theirs = load_info(folder).recipe.label_words if (folder / INFO).exists() else None
-    if theirs == job.label_words:
-        return
-    if theirs is None:
-        raise InputError(f"The adapter in {folder} has no label words. Remove [label_words], or `start_from`.")
-    raise InputError(
-        f"The adapter in {folder} has the prompt {theirs.prompt!r} and the words {theirs.words}. Give the job the same "
-        "[label_words]."
-    )

@@ -12,6 +12,7 @@ from silotune.schema.audit import Canaries
 from silotune.schema.job import POOLED, Job
 from silotune.schema.site import Dataset, Policy, Population, RowSelection, Site
 from silotune.server_app.partitions import Partition, read_partitions
+from silotune.tasks import HeadTask, task_of
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +29,8 @@ class Simulation:
     """How many training records each set of sites has in common."""
     held_out: dict[str, list[Record]] = field(default_factory=dict)
     """By the job's own sites, also where they are pooled. A run never reads these; an evaluation does."""
+    records: list[Record] = field(default_factory=list)
+    """All that the sites train on."""
 
 
 def is_simulated(job: Job) -> bool:
@@ -46,7 +49,7 @@ def simulate(job: Job) -> Simulation:
             )
         partitions = {job.only_site: partitions[job.only_site]}
     _check(job, partitions)
-    simulation = Simulation(digests=digests)
+    simulation = Simulation(digests=digests, records=[each for part in partitions.values() for each in part.train])
     if not job.pooled:
         derived = [name for name, part in partitions.items() if part.columns.unit_pattern]
         simulation.shared = shared_records({name: part.train for name, part in partitions.items()}, derived)
@@ -66,6 +69,9 @@ def _check(job: Job, partitions: dict[str, Partition]) -> None:
     grouped = any(part.columns.group for part in partitions.values())
     if feedback and (feedback.source, feedback.over) == ("sites", "groups") and not grouped:
         raise InputError("[feedback] over groups needs a column of them. Set `group` under [data].")
+    if isinstance(task := task_of(job), HeadTask):
+        for warning in task.warnings([record for part in partitions.values() for record in part.train]):
+            log.warning("%s", warning)
     for name, part in partitions.items():
         if part.columns.unit and (both := {r.unit for r in part.train} & {r.unit for r in part.test}):
             log.warning(

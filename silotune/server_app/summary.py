@@ -25,7 +25,7 @@ def summarise(
         sites[name] = SiteSummary(
             size=enrolled.size,
             size_declared=not manifest.simulated or job.site(name).size is not None,
-            labels=enrolled.labels,
+            labels=enrolled.labels if job.traits.independent else job.labels,
             steps=steps,
             retired_in_round=next((number for number, each in rounds.items() if each.retired and early), None),
             bytes_down=sum(each.bytes_down for each in rounds.values()),
@@ -56,6 +56,10 @@ def summarise(
         backbone=backbone_of(strategy.members),
         versions=versions(),
         stages=strategy.stages.plans if strategy.stages and sites else {},
+        labels=job.labels,
+        calibration=strategy.calibration,
+        cut=manifest.cut,
+        earlier=manifest.earlier,
     )
 
 

@@ -5,8 +5,8 @@ from silotune.schema.split_run import NO_GUARANTEE
 
 
 def model_card(job: SplitJob) -> str:
-    kind = "AutoPeftModelForCausalLM" if job.task == "generation" else "AutoPeftModelForSequenceClassification"
-    labels = "" if job.task == "generation" else f", num_labels={len(job.labels)}"
+    kind = "AutoPeftModelForCausalLM" if job.traits.generates else "AutoPeftModelForSequenceClassification"
+    labels = "" if job.traits.generates else f", num_labels={len(job.labels)}"
     use = f'```python\nfrom peft import {kind}\n\nmodel = {kind}.from_pretrained("adapter"{labels})\n```'
     if job.training.mode == "full":
         use = "These are changes to the model's own weights. `silotune export --merged` writes a whole model."

@@ -17,6 +17,7 @@ from silotune.split.layers import Layers, fingerprint, trunk_of
 from silotune.split.link import Link
 from silotune.split.mixing import Mixture
 from silotune.split.tuning import Shapes, Tuning, initial, trained_shapes
+from silotune.tasks.multi_label import flags_of
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.weights import shapes_of
 
@@ -45,7 +46,7 @@ class Client:
         self.architecture = architecture = Architecture.of(job.recipe)
         self._front, self._back = range(job.cut.front), range(self.trunk.stop, self.trunk.stop + job.cut.back)
         held = [*self._front, *self._back]
-        self.layers = layers = Layers(job.model, held, job.compute, ends=True, vocabulary=job.task == "generation")
+        self.layers = layers = Layers(job.model, held, job.compute, ends=True, vocabulary=job.traits.generates)
         self._fingerprint = fingerprint(job.model) if link else ""
         trained = held if job.defence.send_gradients else self._back
         shapes = trained_shapes(layers, trained, architecture.full, architecture.adapted, architecture.rank)
@@ -102,24 +103,24 @@ class Client:
         rows, places = [], []
         pad = self.architecture.config.pad_token_id
         for row, (example, own) in enumerate(zip(examples, layout.places, strict=True)):
-            if self.job.task == "generation":
+            if self.job.traits.generates:
                 read = [target - 1 for target in example.targets]
             else:
                 read = [max((at for at, token in enumerate(example.ids) if token != pad), default=0)]
             rows += [row] * len(read)
             places += [own[at] for at in read]
-        if self.job.task == "generation":
+        if self.job.traits.generates:
             return linear(features[rows, places], self.layers.output_weights).float()
         return linear(features[rows, places].float(), *self._head().values())
 
     def losses(self, logits: torch.Tensor, examples: Sequence[Example]) -> torch.Tensor:
         """One for each row of `logits`."""
-        if self.job.task == "multi-label":
-            flags = logits.new_tensor([example.record.flags for example in examples])
+        if self.job.traits.independent:
+            flags = logits.new_tensor(flags_of([example.record for example in examples], logits.shape[1]))
             each = binary_cross_entropy_with_logits(logits, flags.clamp(min=0), reduction="none")
             return each.where(flags != UNSUPERVISED, 0.0).sum(1)
         tokens = [example.ids[at] for example in examples for at in example.targets]
-        wanted = tokens if self.job.task == "generation" else [example.record.label for example in examples]
+        wanted = tokens if self.job.traits.generates else [example.record.label for example in examples]
         return cross_entropy(logits, torch.tensor(wanted, device=logits.device), reduction="none")
 
     @torch.no_grad()

@@ -11,11 +11,12 @@ from transformers import DynamicCache
 from silotune.data.partition import spread_over_units
 from silotune.data.record import Example, Record
 from silotune.eval.evaluator import Evaluator
-from silotune.eval.measures import CLASSES, Measures, multi_label, single_label
 from silotune.eval.scorers import Scorer
 from silotune.split import trunk_pb2 as pb
 from silotune.split.client import Client
 from silotune.split.step import micro_batches
+from silotune.tasks import head_task
+from silotune.tasks.measures import CLASSES, Measures
 from silotune.training.architecture import Weights
 
 
@@ -46,9 +47,8 @@ class SplitEvaluator(Evaluator):
 
     def measure_protected(self, examples: Sequence[Example]) -> Measures:
         client, job, records = self._client, self._client.job, [example.record for example in examples]
-        if job.task != "generation":
-            measure = single_label if job.task == "classification" else multi_label
-            return measure(records, class_logits(client, examples), job.labels)
+        if not job.traits.generates:
+            return head_task(job.recipe).measure(examples, class_logits(client, examples), {})
         found: dict[Example, list[float]] = {}
         for batch in micro_batches(examples, job.training.micro_batch_size):
             rows = client.losses(_logits(client, batch), batch).split([len(example.targets) for example in batch])

@@ -22,6 +22,7 @@ from silotune.protocol.roster import Roster, scheduled
 from silotune.protocol.tensors import what_to_send
 from silotune.protocol.update import Update, implausible
 from silotune.schema import settings
+from silotune.schema.calibration import Calibration
 from silotune.schema.combinations import conflict
 from silotune.schema.messages import (
     LABEL_USED,
@@ -83,6 +84,8 @@ class SiteFedAvg(Strategy):
         """What each site released in the latest `aggregate_evaluate`."""
         self.stages = StagedTraining(self.spec, self.architecture) if spec.stages else None
         """Where the job has stages, it turns the sites' sums into the one update that `combine` gets."""
+        self.calibration: Calibration | None = None
+        """Of the final weights. The sites get it with those, to score them and to keep."""
         self._simulated = bool(simulated)
         self._known: Mapping[str, Enrolled] = {}
         self._round = 0
@@ -213,13 +216,14 @@ class SiteFedAvg(Strategy):
             retired=sorted(self.retired),
             members={} if self._simulated else members,
             adapter_share=self.stages.adapter_share if self.stages else None,
+            calibration=self.calibration,
         )
         staged = self.stages.state if self.stages else {}
         return state, optimizer.moments | {_STAGES + key: value for key, value in staged.items()}
 
     def restore(self, state: StrategyState, tensors: Weights) -> None:
         self.noise_factor, self.retired = state.noise_factor, set(state.retired)
-        self._known = state.members
+        self._known, self.calibration = state.members, state.calibration
         moments = {key: value for key, value in tensors.items() if not key.startswith(_STAGES)}
         self._optimizer = ServerOptimizer(self.spec.server, state.server_steps, moments)
         if self.stages:
@@ -247,7 +251,8 @@ class SiteFedAvg(Strategy):
         self, grid: Grid, kind: str, names: Sequence[str], weights: Weights, *, whole: bool, **fields: Any
     ) -> list[Message]:
         weights, seeded_a = what_to_send(self.spec, self.architecture, weights, whole=whole)
-        request = self._request(noise_factor=self.noise_factor, seeded_a=seeded_a, **fields)
+        calibration = None if kind == MessageType.TRAIN else self.calibration
+        request = self._request(noise_factor=self.noise_factor, seeded_a=seeded_a, calibration=calibration, **fields)
         return self.roster.messages(grid, kind, request, names, weights)
 
     def _exchange(self, grid: Grid, messages: Sequence[Message], timeout: float) -> list[Message]:
@@ -271,7 +276,8 @@ class SiteFedAvg(Strategy):
             sums = {name: update.change for name, update in updates.items()}
             known = (sites, self.members, self.accounts, self.noise_factor)
             change = change_from_releases(self.stages, round_, self._weights, sums, *known)
-            size, supervised = sum(update.size for update in usable), [True] * len(self.spec.labels)
+            self.calibration = self.stages.calibration
+            size, supervised = sum(update.size for update in usable), [True] * len(self.spec.outputs)
             usable = [Update(change, size, supervised)] if change else []
         elif self.spec.server.secure_sum:
             usable = [masked.unmask(usable, self._update_shapes, self.architecture.head_tensors)]
@@ -288,7 +294,7 @@ class SiteFedAvg(Strategy):
         outcomes = self.roster.read(replies)
         sites = self._abandoned | {name: self._take(name, outcome) for name, outcome in outcomes.items()}
         updates = {
-            name: Update(outcome.tensors, member.size, [label in member.labels for label in self.spec.labels])
+            name: Update(outcome.tensors, member.size, [label in member.labels for label in self.spec.outputs])
             for name, outcome in outcomes.items()
             if (sites[name].steps or self.stages) and not sites[name].dropped and (member := self.members[name])
         }
@@ -339,7 +345,7 @@ class SiteFedAvg(Strategy):
         if self.stages:
             return fault_in_release(self.stages, self._round, change)
         if self.spec.server.secure_sum:
-            return masked.misshapen(change, self._update_shapes, len(self.spec.labels))
+            return masked.misshapen(change, self._update_shapes, len(self.spec.outputs))
         return mismatch(change, self._update_shapes) or implausible(change)
 
     def _ask_to_train(self, grid: Grid, names: Sequence[str], attempt: Attempt | None = None) -> list[Message]:

@@ -28,19 +28,21 @@ class Strength:
     signal: np.ndarray
     """What the sum would be, were the mean of the units' clipped vectors one clipping norm."""
     noise: np.ndarray
+    units: int = 0
+    """As the sites in the sum declare them."""
 
     @staticmethod
     def of(spec: JobSpec, cohort: Mapping[str, Contributor], noise_factor: float = 1.0) -> "Strength":
         mechanism = mechanism_of(spec)
         gain = mechanism.honest_sites(spec.privacy, len(cohort)) ** 0.5 / noise_factor
-        signal, variance = np.zeros(len(spec.labels) + 1), np.zeros(len(spec.labels) + 1)
+        signal, variance = np.zeros(len(spec.outputs) + 1), np.zeros(len(spec.outputs) + 1)
         for site in cohort.values():
             held = {*site.labels}
-            trains = np.array([*(label in held for label in spec.labels), True]) & (site.planned is not None)
+            trains = np.array([*(label in held for label in spec.outputs), True]) & (site.planned is not None)
             if site.planned:
                 signal += trains * site.size * site.planned.sample_rate * gain / site.planned.noise_multiplier
             variance += 1 if mechanism.shares_noise else trains
-        return Strength(signal, np.sqrt(variance))
+        return Strength(signal, np.sqrt(variance), sum(site.size for site in cohort.values() if site.planned))
 
     @property
     def ratio(self) -> np.ndarray:

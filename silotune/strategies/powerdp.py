@@ -60,7 +60,7 @@ class PowerDP(SiteFedAvg):
             self.retired = set(self.members)
             return None
         labels = [member.labels for member in self.members.values()]
-        supervisors = [sum(label in held for held in labels) for label in self.spec.labels]
+        supervisors = [sum(label in held for held in labels) for label in self.spec.outputs]
         mean = clipped_mean(weights, updates, self._factors(), plan)
         return private_step(mean, plan, supervisors, self.spec.server.learning_rate or 1.0)
 

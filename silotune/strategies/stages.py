@@ -7,9 +7,11 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from silotune.eval.calibrating import fit
 from silotune.privacy import exact
 from silotune.privacy.plan import GRID
 from silotune.privacy.stages import adapter_shares, stage_at, stage_plans
+from silotune.schema.calibration import Calibration
 from silotune.schema.messages import Account, Event
 from silotune.schema.run import StagePlan
 from silotune.schema.settings import Stage
@@ -18,6 +20,7 @@ from silotune.strategies.adapter_descent import AdapterDescent, adapter_share
 from silotune.strategies.head_descent import AVERAGING, head_step
 from silotune.strategies.noisy_sum import Contributor, MeanGradient, Strength
 from silotune.training.architecture import Architecture, Weights
+from silotune.training.calibration import folded, row_norm, statistic_shape
 from silotune.training.head_basis import Centre, HeadBasis
 from silotune.training.optimizer import Optimizer, rate_factor
 from silotune.training.stage_sums import (
@@ -61,6 +64,8 @@ class StagedTraining:
         self.adapter_share: float | None = None
         self.state: Weights = {}
         self.spec, self.architecture = spec, architecture
+        self.calibration: Calibration | None = None
+        """What the last round found, where that calibrates."""
 
     @property
     def plans(self) -> dict[Stage, StagePlan]:
@@ -93,6 +98,8 @@ class StagedTraining:
         if stage == "centre":
             self.state[CENTRE] = _centred(Centre.from_array(self.state[CENTRE]), mean, found.ratio[-1]).to_array()
             return None
+        if stage == "calibration":
+            return self._calibrated(weights, mean, found)
         spans = [slot.span for slot in trained_slots(architecture, self.spec, stage)]
         places = np.concatenate([np.arange(span.start, span.stop) for span in spans])
         gradient = MeanGradient(mean, found.ratio[labels], planned.ratio[labels], architecture, places)
@@ -102,6 +109,14 @@ class StagedTraining:
         others = {key: value for key, value in self.state.items() if "/" not in key}
         self.state = others | {prefix + key: np.ascontiguousarray(value) for key, value in own.items()}
         return unflatten(architecture, moved)
+
+    def _calibrated(self, weights: Weights, mean: np.ndarray, found: Strength) -> Weights | None:
+        spec, scale = self.spec, found.units * row_norm(self.spec)
+        fitted = fit(spec, mean.reshape(statistic_shape(spec)) * scale, found.units, scale / found.ratio[-1], "release")
+        if fitted is None:
+            return None
+        after, self.calibration = folded(spec, self.architecture, weights, fitted)
+        return {name: after[name] - value for name, value in weights.items()}
 
     def _step(self, stage: Stage, done: int, flat: torch.Tensor, gradient: MeanGradient, own: Weights) -> torch.Tensor:
         spec, architecture, rounds = self.spec, self.architecture, self.plans[stage].rounds

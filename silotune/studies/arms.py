@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from silotune.errors import InputError, nearest
 from silotune.io.files import apply_overrides, describe
 from silotune.schema.job import Job
+from silotune.schema.metrics import NOT_FROM_SUMS
 from silotune.schema.settings import FROZEN_A, Scales
 from silotune.schema.staging import without_stages
 from silotune.server_app.jobs import as_document
@@ -86,7 +87,7 @@ def alone_at(job: Job, site: str) -> Job:
     feedback, given = job.feedback, job.site(site)
     if feedback and feedback.source == "sites":
         exact, grouped = given.release == "releasable", feedback.over == "groups"
-        lacking = not exact and (given.release == "none" or grouped or feedback.metric == "auroc")
+        lacking = not exact and (given.release == "none" or grouped or feedback.metric in NOT_FROM_SUMS)
         if lacking or (grouped and not given.over(job.data).group):
             feedback = None
     return job.model_copy(update={"only_site": site, "feedback": feedback})

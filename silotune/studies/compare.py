@@ -11,7 +11,6 @@ from silotune.privacy.mechanisms import mechanism_of
 from silotune.privacy.statement import shared_lines
 from silotune.report import comparison_report
 from silotune.schema.job import Job
-from silotune.schema.metrics import main_metric
 from silotune.schema.spec import Recipe
 from silotune.schema.study import MEAN, Comparison, Estimate
 from silotune.server_app.folder import LOCK, held
@@ -39,7 +38,7 @@ def run_comparison(load: Callable[[Sequence[str]], Job], folder: Path) -> Compar
     if folder.exists() and not mark.exists() and (folder.is_file() or {*folder.iterdir()} - {folder / LOCK}):
         raise InputError(f"{folder} is neither empty nor a comparison. Choose another --out.")
     asked, setup = job.compare, prepare(job)
-    metric = asked.metric or main_metric(job.task)
+    metric = asked.metric or job.traits.metrics[0]
     plans, notes = plan_arms(setup, load)
     arms = []
     for plan in plans:

@@ -6,12 +6,13 @@ from silotune.data.record import Record
 from silotune.errors import InputError
 from silotune.eval.evaluator import AnswerCache, Evaluator
 from silotune.eval.fairness import by_group, spreads
-from silotune.eval.measures import Measures
 from silotune.eval.scorers import load_scorers
 from silotune.eval.scores import score
+from silotune.schema.calibration import Calibration
 from silotune.schema.job import Job
 from silotune.schema.run import Evaluation, SiteEvaluation
 from silotune.server_app.simulation import Simulation
+from silotune.tasks.measures import Measures
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.backbone import load_backbone
 from silotune.training.cache import shared_cache
@@ -32,11 +33,11 @@ class Examiner:
         self._job, self._answers = job, AnswerCache()
         self._scorers = load_scorers(job.evaluation, True, job.scorer_paths, choose_device(job.compute))
 
-    def measure(self, weights: Weights, records: Sequence[Record]) -> Measures:
+    def measure(self, weights: Weights, records: Sequence[Record], calibration: Calibration | None = None) -> Measures:
         job, architecture = self._job, Architecture.of(self._job)
         examples = [example for example in architecture.encoder(job.training).encode(records) if example]
         learner = Learner(load_backbone(architecture, job.compute), job, shared_cache(architecture, job.compute))
-        return Evaluator(learner, self._scorers, self._answers).measure(weights, examples)
+        return Evaluator(learner, self._scorers, self._answers, calibration).measure(weights, examples)
 
     def evaluation(self, measures: Mapping[str, Measures]) -> Evaluation:
         scoring = self._job.evaluation
@@ -51,5 +52,9 @@ class Examiner:
             for name, each in measures.items()
         }
         return Evaluation(
-            sites=sites, fairness=spreads(scores), group_fairness=spreads(by_group(scores)), scorers=scoring.scorers()
+            sites=sites,
+            fairness=spreads(scores),
+            group_fairness=spreads(by_group(scores)),
+            scorers=scoring.scorers(),
+            labels=self._job.labels,
         )

@@ -7,14 +7,12 @@ from pydantic import ValidationError
 
 from silotune.errors import InputError
 from silotune.eval.evaluator import Evaluator
-from silotune.eval.measures import by_frequency
 from silotune.eval.scorers import load_scorers
 from silotune.eval.scores import resample, score
 from silotune.io.atomic import write_atomically
 from silotune.io.files import apply_overrides, describe, save_json
 from silotune.privacy.plain import PlainPlan
 from silotune.progress import watcher
-from silotune.schema.metrics import main_metric
 from silotune.schema.run import AdapterInfo
 from silotune.schema.settings import Privacy
 from silotune.schema.spec import Recipe
@@ -22,7 +20,8 @@ from silotune.schema.staging import without_stages
 from silotune.schema.study import OwnArm, OwnComparison
 from silotune.studies.audits.subject import Subject
 from silotune.studies.statistics import estimate, verdict
-from silotune.training.adapter import load_info, save_adapter
+from silotune.tasks import head_task
+from silotune.training.adapter import load_calibration, load_info, save_adapter
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.backbone import load_backbone
 from silotune.training.cache import DiskCache, new_cache
@@ -68,9 +67,9 @@ def compare_here(subject: Subject, recipe: Recipe, folder: Path) -> OwnCompariso
     units, backbone, cache = group_units(trained), load_backbone(architecture, compute), new_cache(compute)
     if isinstance(cache, DiskCache):
         check_streaming(recipe, architecture, compute)
-        size = sum(backbone.frozen.stored_bytes(len(example.ids)) for example in (*trained, *held_out))
-        cache.reserve(holder.name, size, folder)
-        backbone.frozen.fill([*trained, *held_out], False, cache)
+        rows = [window for example in (*trained, *held_out) for window in example.windows]
+        cache.reserve(holder.name, sum(backbone.frozen.stored_bytes(len(row.ids)) for row in rows), folder)
+        backbone.frozen.fill(rows, False, cache)
     scorers = load_scorers(recipe.evaluation, True, subject.scorer_paths, choose_device(compute))
     plain = Privacy(mechanism="none", max_rows_per_unit=recipe.privacy.max_rows_per_unit)
     alone = recipe.model_copy(update={"privacy": plain})
@@ -98,9 +97,11 @@ def compare_here(subject: Subject, recipe: Recipe, folder: Path) -> OwnCompariso
     watcher().comparing("Scoring")
     evaluator = Evaluator(Learner(backbone, alone, cache), scorers)
     measures = {name: evaluator.measure(weights, held_out) for name, weights in arms.items()}
-    if recipe.task != "generation" and not recipe.label_words:
-        measures["base"] = by_frequency(measures["base"])
-    metric = main_metric(recipe.task)
+    if calibration := load_calibration(subject.adapter):
+        measures["federated"] = Evaluator(evaluator.learner, scorers, None, calibration).measure(federated, held_out)
+    if not recipe.traits.generates and not recipe.label_words:
+        measures["base"] = head_task(recipe).baseline(measures["base"])
+    metric = recipe.traits.metrics[0]
     samples = {name: resample(each, holder.name)[metric] for name, each in measures.items()}
     found = {}
     for name, each in measures.items():

@@ -14,7 +14,7 @@ import numpy as np
 
 from silotune.eval.fairness import spreads
 from silotune.eval.scores import Samples, interval
-from silotune.schema.metrics import METRICS, Figures, Metric, signed
+from silotune.schema.metrics import METRICS, Figures, Metric, limits, signed
 from silotune.schema.study import MEAN, Arm, Cost, Estimate, Figure, Verdict
 from silotune.studies.arms import ArmPlan, Kind
 from silotune.studies.trials import Outcome
@@ -89,7 +89,7 @@ def estimate(samples: np.ndarray) -> Estimate:
 def _figure(key: str, samples: np.ndarray, seeds: np.ndarray, job: np.ndarray | None) -> Figure:
     difference = None if job is None else estimate(job - samples)
     return Figure(
-        **estimate(samples.clip(0, None if key == "loss" else 1)).model_dump(),
+        **estimate(samples.clip(*limits(key))).model_dump(),
         seeds=seeds.tolist(),
         job_minus_this=difference,
         job_is=verdict(difference, key) if difference else None,

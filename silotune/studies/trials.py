@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from silotune.eval.measures import Measures, by_frequency
 from silotune.eval.scores import Samples, resample
 from silotune.io.atomic import write_atomically
 from silotune.io.files import load_json, save_json
@@ -17,7 +16,7 @@ from silotune.progress import watcher
 from silotune.runtime.embedded import run_embedded
 from silotune.schema.audit import Audit
 from silotune.schema.job import Job
-from silotune.schema.metrics import METRICS, Metric, Scoring
+from silotune.schema.metrics import CLINICAL_METRICS, METRICS, Metric, Scoring
 from silotune.schema.run import Round, Summary
 from silotune.schema.study import Compare, Trial
 from silotune.server_app.folder import RunFolder
@@ -27,8 +26,12 @@ from silotune.studies.arms import ArmPlan, alone_at
 from silotune.studies.audits.runner import run_audit, save_in_run
 from silotune.studies.audits.subject import of_simulation
 from silotune.studies.evaluation import Examiner, held_out
-from silotune.training.adapter import load_weights
+from silotune.tasks import head_task
+from silotune.tasks.measures import Measures
+from silotune.training.adapter import load_calibration, load_weights
 from silotune.training.architecture import Architecture
+
+_FOR_EACH_LABEL = [metric for metric in METRICS if metric not in CLINICAL_METRICS]
 
 
 @dataclass(frozen=True)
@@ -98,16 +101,17 @@ class Trials:
         measures: dict[str, Measures] = {}
         for site, records in self._held_out.items():
             run = runs.get(site, runs.get(None))
-            measures[site] = examiner.measure(load_weights(run.adapter, architecture) if run else self._start, records)
+            weights = load_weights(run.adapter, architecture) if run else self._start
+            measures[site] = examiner.measure(weights, records, load_calibration(run.adapter) if run else None)
             # A new head always says the first label, which any arm would beat by saying the commonest.
             if not run and not self._job.scores_its_start:
-                measures[site] = by_frequency(measures[site])
+                measures[site] = head_task(self._job).baseline(measures[site])
         save_json(folder / "evaluation.json", examiner.evaluation(measures))
         return {
             site: {
                 key: [round(value, 6) if math.isfinite(value) else None for value in values.tolist()]
                 for key, values in resample(each, site).items()
-                if key.partition("/")[0] in METRICS and math.isfinite(values[0])
+                if (key in METRICS or key.partition("/")[0] in _FOR_EACH_LABEL) and math.isfinite(values[0])
             }
             for site, each in measures.items()
         }

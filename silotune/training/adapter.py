@@ -17,18 +17,22 @@ from transformers.pytorch_utils import Conv1D
 
 from silotune.errors import InputError
 from silotune.io.files import load_json, save_json
+from silotune.schema.calibration import Calibration
 from silotune.schema.run import AdapterInfo
 from silotune.schema.settings import Training
+from silotune.tasks import task_named
 from silotune.training.architecture import WORD_CHANGES, Architecture, Weights
 from silotune.training.weights import mismatch, shapes_of
 
-TENSORS, INFO = "adapter_model.safetensors", "silotune.json"
+TENSORS, INFO, CALIBRATION = "adapter_model.safetensors", "silotune.json", "calibration.json"
 CHANGES = "weight_changes.safetensors"
 """In place of `TENSORS` after full fine-tuning, which PEFT cannot hold."""
 _PREFIX = "base_model.model."
 
 
-def save_adapter(folder: Path, info: AdapterInfo, weights: Weights, source: str | None = None) -> None:
+def save_adapter(
+    folder: Path, info: AdapterInfo, weights: Weights, source: str | None = None, calibration: Calibration | None = None
+) -> None:
     """`source` is the base model's folder, where the recipe's name does not lead to it."""
     architecture = Architecture.of(info.recipe, source)
     tensors = {_saved_as(name): torch.from_numpy(np.ascontiguousarray(value)) for name, value in weights.items()}
@@ -39,6 +43,8 @@ def save_adapter(folder: Path, info: AdapterInfo, weights: Weights, source: str 
         _peft_config(architecture).save_pretrained(str(folder))
     save_tokenizer(folder, architecture, info.recipe.training)
     save_json(folder / INFO, info)
+    if calibration:
+        save_json(folder / CALIBRATION, calibration)
 
 
 def save_tokenizer(folder: Path, architecture: Architecture, training: Training) -> None:
@@ -67,6 +73,15 @@ def load_info(folder: Path) -> AdapterInfo:
     if not (folder / INFO).is_file():
         raise InputError(f"{folder} has no {INFO}, which names its task and labels. Copy the whole adapter folder.")
     return load_json(folder / INFO, AdapterInfo)
+
+
+def load_calibration(folder: Path) -> Calibration | None:
+    if not (folder / CALIBRATION).exists():
+        return None
+    calibration = load_json(folder / CALIBRATION, Calibration)
+    if reason := calibration.misfit(load_info(folder).recipe.labels):
+        raise InputError(f"{folder / CALIBRATION} does not fit: {reason}. Copy the whole adapter folder.")
+    return calibration
 
 
 def load_weights(folder: Path, architecture: Architecture, *, headless: bool = False) -> Weights:
@@ -151,7 +166,7 @@ def _peft_config(architecture: Architecture) -> LoraConfig:
     layers = architecture.config.num_hidden_layers - 1 if architecture.appends_pooling else 0
     return LoraConfig(
         base_model_name_or_path=architecture.source,
-        task_type={"generation": "CAUSAL_LM", "fill-mask": None}.get(architecture.form, "SEQ_CLS"),
+        task_type=None if architecture.form == "fill-mask" else task_named(architecture.form).peft_type,
         inference_mode=True,
         r=architecture.rank,
         lora_alpha=architecture.scaling * architecture.rank,

@@ -13,9 +13,9 @@ from transformers.pytorch_utils import Conv1D
 from silotune.data.prompt import Prompt
 from silotune.data.tokens import Encoder
 from silotune.errors import InputError, nearest
-from silotune.schema.columns import Task
 from silotune.schema.settings import Scales, Training
 from silotune.schema.spec import Recipe
+from silotune.schema.tasks import TaskName, Traits, traits_of
 from silotune.training import hub
 from silotune.training.pooling import APPENDS_POOLING, fixed_modules, fixed_weights, pooling_layer
 from silotune.training.stacks.bert import ENCODERS
@@ -26,6 +26,8 @@ are changes to the model's own weights, under those weights' names."""
 Kind = Literal["a", "b", "head", "change"]
 WORD_CHANGES = "word_changes"
 """Under label words, the head: what is added to those words' rows of the output layer."""
+RANGE_GAIN = 0.15
+"""In a regression, the share of half the range that counts as a logit of 1, so that a classifier's steps suit it."""
 
 
 @dataclass(frozen=True)
@@ -38,13 +40,16 @@ class Slot:
     layer: int
     shape: tuple[int, ...]
     span: slice
+    gain: float = 1.0
+    """A head is trained in coordinates in which its outputs are divided by this."""
 
 
 @dataclass(frozen=True)
 class Architecture:
     source: str
-    task: Task
+    task: TaskName
     labels: int
+    """The head's outputs."""
     rank: int
     scaling: float
     targets: tuple[str, ...] | None
@@ -56,6 +61,7 @@ class Architecture:
     """The prompt, under label words."""
     words: tuple[tuple[str, str], ...] = ()
     """Each label, in order, with its word."""
+    range: tuple[float, ...] = ()
 
     @staticmethod
     def of(recipe: Recipe, source: str | None = None) -> "Architecture":
@@ -66,12 +72,13 @@ class Architecture:
         architecture = Architecture(
             source or recipe.model,
             recipe.task,
-            len(recipe.labels),
+            len(recipe.outputs),
             *shape,
-            may_pool_mean=training.pooling == "auto" and not worded,
+            may_pool_mean=training.pooling == "auto" and not worded and not recipe.traits.per_token,
             full=training.mode == "full",
             template=worded.prompt if worded else None,
             words=tuple((label, worded.words[label]) for label in recipe.labels) if worded else (),
+            range=tuple(recipe.range or ()),
         )
         return _shared(architecture)
 
@@ -81,6 +88,10 @@ class Architecture:
         if _pools_mean(config, self.may_pool_mean) and config.model_type in APPENDS_POOLING:
             config.num_hidden_layers += 1
         return config
+
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.task)
 
     @property
     def form(self) -> hub.Form:
@@ -117,7 +128,7 @@ class Architecture:
     @cached_property
     def head(self) -> str | None:
         """The linear layer that gives the class scores."""
-        if self.task == "generation":
+        if self.traits.generates:
             return None
         if self.words:
             return self._output_layer()
@@ -197,7 +208,9 @@ class Architecture:
 
         def add(module: str, name: str, kind: Kind, layer: int, shape: tuple[int, ...]) -> None:
             start = slots[-1].span.stop if slots else 0
-            slots.append(Slot(f"{module}.{name}", module, kind, layer, shape, slice(start, start + math.prod(shape))))
+            gain = RANGE_GAIN * (self.range[1] - self.range[0]) / 2 if self.range and kind == "head" else 1.0
+            span = slice(start, start + math.prod(shape))
+            slots.append(Slot(f"{module}.{name}", module, kind, layer, shape, span, gain))
 
         for name, layer in self.adapted.items():
             outputs, inputs = self.features(name)

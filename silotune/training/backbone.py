@@ -5,6 +5,7 @@ import logging
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -34,6 +35,7 @@ from silotune.training.word_rows import WordRows
 log = logging.getLogger(__name__)
 
 _STREAMED = "streamed"
+_HEAD_INPUTS = 2**14
 
 
 class Backbone:
@@ -62,7 +64,8 @@ class Backbone:
                 f"The {architecture.config.model_type} model's scores for words are not simply those of its output "
                 "layer, which label words need. Use another model, or remove [label_words]."
             )
-        self.stack: Stack | None = stack_for(self.model, architecture.mean_pooling, architecture.form == "fill-mask")
+        fills_masks, per_token = architecture.form == "fill-mask", architecture.traits.per_token
+        self.stack: Stack | None = stack_for(self.model, architecture.mean_pooling, fills_masks, per_token)
         if self.stack and not self._agrees_with_stock():
             if self.streamed:
                 raise off_the_fast_path(architecture)
@@ -97,8 +100,8 @@ class Backbone:
         """Cut examples, in order, into micro-batches for `forward`."""
         if not self.architecture.head_only:
             return self.passes(examples, isolated, max_rows)
-        # Only one vector a row is kept, and `FrozenRows` makes its own passes.
-        cuts = spans([1] * len(examples), max_rows, max_rows, padded=False)
+        # Only the head's inputs are kept, and `FrozenRows` makes its own passes.
+        cuts = spans([self.positions(example) for example in examples], _HEAD_INPUTS, max_rows, pads(self.device))
         return ((span, self.batch(examples[span], isolated)) for span in cuts)
 
     def passes(
@@ -124,27 +127,47 @@ class Backbone:
             self._shapes[threads] = checked_shapes(self)
         return self._shapes[threads]
 
+    def drop_largest_shape(self) -> bool:
+        """False if there is none. Whatever is left of the shapes still gives a row the same bits."""
+        shapes = self.shapes
+        self._shapes[torch.get_num_threads()] = replace(shapes, sizes=shapes.sizes[:-1])
+        return bool(shapes.sizes)
+
+    def read_from_disk(self) -> None:
+        """The last streamed layer and the first, which raises if the checkpoint has gone."""
+        if self._disk:
+            self._disk.hold(self.streamed - 1)
+            self._disk.hold(0)
+
     def batch(self, examples: Sequence[Example], isolated: bool = False, shape: Shape | None = None) -> MicroBatch:
         pad_id, prompt = self.architecture.config.pad_token_id or 0, self.architecture.prompt
         return MicroBatch(examples, self.device, pad_id, prompt, isolated=isolated, shape=shape)
 
     def forward(self, batch: MicroBatch, cache: FrozenCache | None = None) -> torch.Tensor:
-        """What the final linear layer reads: [rows, features] to classify, and [tokens, hidden] to generate.
+        """What the final linear layer reads: [rows, features] where texts are pooled, and else [tokens, hidden].
 
         Generation comes here on the fast path only.
         """
         stack = self.stack
         if self.architecture.head_only:
-            return torch.cat(self.frozen.of(batch, cache))
+            rows = self.frozen.of(batch, cache)
+            return torch.cat(rows) if self.architecture.traits.pools else _side_by_side(rows, batch)
         if stack is None:
             return self._stock_features(batch.examples[0])
         if self._lowest == 0 or (cache is None and not self.streamed):
             with torch.set_grad_enabled(self.own is not None and torch.is_grad_enabled()):
                 hidden = self._layers(stack, range(self._lowest), stack.embed(batch), batch)
         else:
-            rows = zip(self.frozen.of(batch, cache), batch.widths, strict=True)
-            hidden = batch.joined([row if len(row) == n else pad(row, (0, 0, 0, n - len(row))) for row, n in rows])
+            hidden = _side_by_side(self.frozen.of(batch, cache), batch)
         return self._finished(stack, self._lowest, hidden, batch)
+
+    def positions(self, example: Example) -> int:
+        """How many vectors `forward` gives for a row."""
+        return 1 if self.architecture.traits.pools else len(example.ids)
+
+    def rows(self, batch: MicroBatch, outputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        """Each row's part of what `forward` gave."""
+        return outputs.split(1) if self.architecture.traits.pools else _of_each_row(outputs, batch)
 
     def whole(self, batch: MicroBatch) -> torch.Tensor:
         """As `forward`, in this very batch and through every layer of the fast path."""
@@ -185,10 +208,10 @@ class Backbone:
         return (self.model if model is None else model)(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
 
     def _stock_features(self, example: Example) -> torch.Tensor:
-        """[1, features], for a classifier."""
+        """[positions, features], where there is a head."""
         prompt = self.architecture.prompt
         if prompt is None or self.word_rows is None:
-            return self.stock(example).logits
+            return self.stock(example).logits.flatten(0, -2)
         seen: list[torch.Tensor] = []
         with self.word_rows.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
             self.stock(example)
@@ -212,7 +235,9 @@ class Backbone:
     def probe_features(self) -> torch.Tensor:
         """A classifier's features for the public text, with no adapter."""
         with torch.no_grad():
-            return torch.cat([self.forward(batch) for _, batch in self.batches(self.probe)]).float()
+            rows = [row for _, batch in self.batches(self.probe) for row in self.rows(batch, self.forward(batch))]
+        # The markers at a text's ends are unlike any word.
+        return torch.cat([row[1:-1] if len(row) > 2 else row for row in rows]).float()
 
     @cached_property
     def _lowest(self) -> int:
@@ -220,7 +245,7 @@ class Backbone:
 
     def _layers(self, stack: Stack, indices: range, hidden: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
         for index in indices:
-            pool = self.architecture.head is not None and index == stack.depth - 1
+            pool = self.architecture.traits.pools and index == stack.depth - 1
             if self._checkpointing and torch.is_grad_enabled():
                 hidden = checkpoint(stack.block, index, hidden, batch, pool, use_reentrant=False)
             else:
@@ -232,16 +257,16 @@ class Backbone:
         if stack is None:
             return [self._stock_features(example) for example in batch.examples]
         if self.architecture.head_only:
-            return self.whole(batch).split(1)
+            return self.rows(batch, self.whole(batch))
         if self.streamed:
             hidden = batch.memo.pop(_STREAMED)
         else:
             hidden = self._layers(stack, range(self._lowest), stack.embed(batch), batch)
-        return [hidden[start : start + length] for start, length in zip(batch.starts, batch.lengths, strict=True)]
+        return _of_each_row(hidden, batch)
 
     def _finished(self, stack: Stack, first: int, hidden: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
         outputs = stack.finish(self._layers(stack, range(first, stack.depth), hidden, batch))
-        return outputs[: len(batch)] if self.architecture.head else outputs
+        return outputs[: len(batch)] if self.architecture.traits.pools else outputs
 
     @torch.no_grad()
     def _scores_words_by_rows(self, rows: WordRows) -> bool:
@@ -272,6 +297,15 @@ class Backbone:
     def _close(self, ours: torch.Tensor, theirs: torch.Tensor) -> bool:
         tolerance = 1e-3 if self.dtype == torch.float32 else 0.1
         return bool((ours - theirs).norm() <= tolerance * theirs.norm())
+
+
+def _of_each_row(tokens: torch.Tensor, batch: MicroBatch) -> list[torch.Tensor]:
+    return [tokens[start : start + length] for start, length in zip(batch.starts, batch.lengths, strict=True)]
+
+
+def _side_by_side(rows: Sequence[torch.Tensor], batch: MicroBatch) -> torch.Tensor:
+    sized = zip(rows, batch.widths, strict=True)
+    return batch.joined([row if len(row) == width else pad(row, (0, 0, 0, width - len(row))) for row, width in sized])
 
 
 @lru_cache(maxsize=1)

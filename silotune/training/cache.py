@@ -31,13 +31,14 @@ _LEFT_FREE = 2**28
 class FrozenCache:
     """Derived from private records: it lives in memory only, and belongs to whoever holds those records.
 
+    It is never on a GPU, where what it took would depend on the rows, and could decide whether a round is refused.
     It fills up and then stops. Every row is drawn equally often, so no eviction order would do better.
     """
 
     def __init__(self, megabytes: int) -> None:
         self._megabytes, self.room = megabytes, megabytes * 2**20
         self._features: dict[str, FrozenCache] = {}
-        self._values: dict[tuple[tuple[int, ...], ...], torch.Tensor] = {}
+        self._values: dict[tuple[tuple[int, ...], ...], tuple[torch.Tensor, torch.device]] = {}
 
     def features(self, adapters: str) -> "FrozenCache":
         """For the head's inputs under the adapters with this digest. Those under none, and the latest, are kept."""
@@ -50,12 +51,13 @@ class FrozenCache:
         return (example.ids, example.type_ids) in self._values
 
     def get(self, example: Example) -> torch.Tensor | None:
-        return self._values.get((example.ids, example.type_ids))
+        held = self._values.get((example.ids, example.type_ids))
+        return None if held is None else held[0].to(held[1])
 
     def put(self, example: Example, value: torch.Tensor) -> None:
         if value.nbytes <= self.room and not self.has(example):
             self.room -= value.nbytes
-            self._values[example.ids, example.type_ids] = value.clone()
+            self._values[example.ids, example.type_ids] = value.to("cpu", copy=True), value.device
 
 
 class DiskCache(FrozenCache):

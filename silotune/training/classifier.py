@@ -1,14 +1,19 @@
-"""The classification head and the gradients of its losses."""
+"""The head that reads one vector for a text, and the gradients of its losses."""
 
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 
-from silotune.data.record import UNSUPERVISED, Example
+from silotune.data.record import Example
+from silotune.data.windows import sharpness
 from silotune.privacy.mechanisms import mechanism_of
 from silotune.schema.spec import Recipe
+from silotune.tasks import head_task
+from silotune.tasks.base import Outputs
 from silotune.training.backbone import Backbone
 from silotune.training.cache import FrozenCache
 from silotune.training.hardware import to_device
@@ -19,6 +24,9 @@ from silotune.training.weights import flatten, initial_weights, view
 
 # The size of the adapters' gradient, where the head's is 1, before the job's noise scales apply.
 ADAPTERS = 0.5
+
+Share = float | torch.Tensor
+"""A row's share of its unit's loss. For a window of a longer text, the gradient by its logits instead."""
 
 _responses: WeakKeyDictionary[Backbone, float] = WeakKeyDictionary()
 
@@ -35,10 +43,10 @@ class Classifier:
 
     def __init__(self, backbone: Backbone, recipe: Recipe, centre: Centre | None = None) -> None:
         self._backbone, self._own = backbone, backbone.word_rows
-        self._multi_label = backbone.architecture.task == "multi-label"
+        self._task, self._sharpness = head_task(recipe), sharpness(recipe.range)
         self._slots = [slot for slot in backbone.architecture.slots if slot.kind == "head"]
         self._weights = [recipe.training.class_weights.get(label, 1.0) for label in recipe.labels]
-        self._positive_weights = to_device(torch.tensor(self._weights), backbone.device)
+        self._label_weights = to_device(torch.tensor(self._weights), backbone.device)
         public = HeadBasis.public(self._slots, backbone.probe_features)
         self.basis = HeadBasis.centred(self._slots, centre) if centre else public
         balanced = mechanism_of(recipe).clips_units and not backbone.architecture.head_only
@@ -60,40 +68,76 @@ class Classifier:
         return 1.0 if label is None else self._weights[label] / max(self._weights)
 
     def logits(self, flat: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
-        return self._with_own(self.basis.inputs(features) @ self.basis.matrix(flat).to(features).T, features)
+        return self._logits(self.basis.inputs(features) @ self.basis.matrix(flat).to(features).T, features)
 
-    def _with_own(self, scores: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
-        """From the head's scores to the logits."""
-        return self._own.capped(scores + self._own(features)) if self._own else scores
+    def text_logits(self, flat: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
+        """[1, outputs], from the features of a text's windows."""
+        return self._pooled(self.logits(flat, features))[0]
+
+    def outputs(self, flat: torch.Tensor, texts: Iterable[tuple[Example, torch.Tensor]]) -> Outputs:
+        """From each text with the features of its windows."""
+        features = [each for _, each in texts]
+        if not features:
+            return np.zeros((0, self._slots[0].shape[0]), np.float32)
+        logits = self.logits(flat, torch.cat(features)).split(list(map(len, features)))
+        return torch.cat([self._pooled(each)[0] for each in logits]).numpy()
+
+    def _logits(self, scores: torch.Tensor, features: torch.Tensor) -> torch.Tensor:
+        """From the scores in the basis."""
+        return self._own.capped(scores + self._own(features)) if self._own else scores * self._slots[0].gain
+
+    def _pooled(self, logits: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | float]:
+        """From [windows, outputs] to [1, outputs], with each window's part in each output."""
+        if len(logits) == 1:
+            return logits, 1.0
+        sharp = self._sharpness * self._centred(logits)
+        return (sharp.logsumexp(0, keepdim=True) - math.log(len(logits))) / self._sharpness, sharp.softmax(0)
+
+    def _centred(self, logits: torch.Tensor) -> torch.Tensor:
+        """What the classes' logits have in common says nothing, and must not choose between the windows."""
+        return logits - logits.mean(1, keepdim=True) if self._task.traits.exclusive else logits
 
     def head_gradient(
         self, matrix: torch.Tensor, features: torch.Tensor, examples: Sequence[Example]
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Each row's gradient by the basis's `matrix`, as the two factors of an outer product."""
         inputs = self.basis.inputs(features)
-        logits = self._with_own(inputs @ matrix.T, features)
-        errors = self._errors(logits, examples)
+        logits = self._logits(inputs @ matrix.T, features)
+        errors = self._task.errors(logits, examples, self._label_weights)
         return errors * self._own.slope(logits) if self._own else errors, inputs
 
-    def _errors(self, logits: torch.Tensor, examples: Sequence[Example]) -> torch.Tensor:
-        """The gradient of each row's loss by its logits. Here multi-label class weights apply."""
-        records = [example.record for example in examples]
-        if not self._multi_label:
-            labels = to_device(torch.tensor([[record.label] for record in records]), logits.device)
-            return logits.softmax(1).scatter_add_(1, labels, logits.new_full(labels.shape, -1.0))
-        flags = to_device(torch.tensor([record.flags for record in records]), logits.device)
-        missed = -self._positive_weights.to(logits) * (-logits).sigmoid()
-        return missed.where(flags == 1, logits.sigmoid()).where(flags != UNSUPERVISED, 0.0)
+    def text_gradient(
+        self, matrix: torch.Tensor, features: torch.Tensor, example: Example
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The same for one text, as a sum of such products over all the positions of its windows."""
+        if not example.more:
+            return self.head_gradient(matrix, features, [example])
+        inputs = self.basis.inputs(features)
+        logits, parts = self._pooled(self._logits(inputs @ matrix.T, features))
+        return self._centred(self._task.errors(logits, [example], self._label_weights) * parts), inputs
+
+    def window_shares(
+        self, flat: torch.Tensor, example: Example, share: float, features: Callable[[], torch.Tensor]
+    ) -> Sequence[Share]:
+        """A long text is read twice: first whole, with no gradients, and then a few windows at a time. So memory does
+        not grow with the text."""
+        if not example.more:
+            return [share]
+        with self._in_fp32():
+            return (self.text_gradient(self.basis.matrix(flat), features(), example)[0] * share).split(1)
 
     def backward(
-        self, flat: torch.Tensor, batch: MicroBatch, shares: list[float], into: RowGradients, cache: FrozenCache | None
+        self, flat: torch.Tensor, batch: MicroBatch, shares: list[Share], into: RowGradients, cache: FrozenCache | None
     ) -> None:
         """Write the gradient of each row's loss, times its share, into that row of `into`."""
         features, matrix = self._backbone.forward(batch, cache).float(), self.basis.matrix(flat)
 
         def gradients(rows: slice) -> tuple[torch.Tensor, ...]:
             errors, inputs = self.head_gradient(matrix, features[rows].detach(), batch.examples[rows])
-            errors = errors * batch.tensor(shares[rows])[:, None]
+            errors = errors * batch.tensor([1.0 if torch.is_tensor(each) else each for each in shares[rows]])[:, None]
+            for row, given in enumerate(shares[rows]):
+                if isinstance(given, torch.Tensor):
+                    errors[row] = given[0]
             upstream = self.basis.by_features(errors @ matrix)
             return errors, inputs, upstream + errors @ self._own.weight.to(errors) if self._own else upstream
 

@@ -77,7 +77,8 @@ class FrozenRows:
     def stored_bytes(self, length: int) -> int:
         """The most that a row of this many tokens takes in a cache."""
         architecture = self._backbone.architecture
-        return TAG + (4 * architecture.head_inputs if architecture.head_only else length * self._token_bytes)
+        pooled = architecture.head_only and architecture.traits.pools
+        return TAG + (4 * architecture.head_inputs if pooled else length * self._token_bytes)
 
     @cached_property
     def _probe(self) -> dict[Example, torch.Tensor]:

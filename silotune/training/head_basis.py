@@ -100,6 +100,8 @@ class HeadBasis:
         for bias in biases:
             bias.add_(weight @ self.offset.to(flat)).mul_(1 / self.constant)
         weight.copy_(self._stretched(weight, -1) * self.spread.to(flat))
+        for slot in self.slots:
+            flat[slot.span] /= slot.gain
         return flat
 
     def leave(self, flat: torch.Tensor) -> torch.Tensor:
@@ -109,6 +111,8 @@ class HeadBasis:
         weight.copy_(self._stretched(weight, 1) * (1 / self.spread.to(flat)))
         for bias in biases:
             bias.mul_(self.constant).sub_(weight @ self.offset.to(flat))
+        for slot in self.slots:
+            flat[slot.span] *= slot.gain
         return flat
 
     def _stretched(self, rows: torch.Tensor, power: int) -> torch.Tensor:

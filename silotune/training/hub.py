@@ -8,20 +8,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from transformers import (
-    MODEL_FOR_MASKED_LM_MAPPING,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForMaskedLM,
-    AutoModelForSequenceClassification,
-    AutoTokenizer,
-)
+import transformers
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoTokenizer
 from transformers.utils import logging
 
 from silotune.errors import InputError
-from silotune.schema.columns import Task
+from silotune.schema.tasks import TaskName, traits_of
+from silotune.tasks import task_named
 
-Form = Task | Literal["fill-mask"]
+Form = TaskName | Literal["fill-mask"]
 """What a checkpoint is loaded to do, which decides the layers on top of it."""
 
 # While it loads a model, the library turns weight tying off and changes the default dtype, for the whole process. Two
@@ -75,16 +70,16 @@ def load_tokenizer(source: str) -> Any:
     return tokenizer
 
 
-def load_config(source: str, task: Task, labels: int) -> Any:
+def load_config(source: str, task: TaskName, labels: int) -> Any:
     with loading(source, "the configuration"):
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
     if config.is_encoder_decoder:
         raise InputError(
             f"'{source}' is an encoder-decoder model ({config.model_type}). Use an encoder or a causal one."
         )
-    if task == "generation" and type(config) in MODEL_FOR_MASKED_LM_MAPPING:
+    if traits_of(task).generates and type(config) in MODEL_FOR_MASKED_LM_MAPPING:
         raise InputError(f"'{source}' is an encoder ({config.model_type}), and cannot generate. Use a causal model.")
-    if task != "generation":
+    if not traits_of(task).generates:
         config.num_labels = labels
     if getattr(config, "pad_token_id", None) is None:
         config.pad_token_id = load_tokenizer(source).pad_token_id
@@ -166,6 +161,4 @@ def longest_input(model: Any, tokenizer: Any) -> int:
 
 
 def _auto_class(form: Form) -> Any:
-    if form == "fill-mask":
-        return AutoModelForMaskedLM
-    return AutoModelForCausalLM if form == "generation" else AutoModelForSequenceClassification
+    return getattr(transformers, f"AutoModelFor{'MaskedLM' if form == 'fill-mask' else task_named(form).model_class}")

@@ -10,6 +10,7 @@ from transformers import DynamicLayer, GenerationConfig
 
 from silotune.data.record import Example, Record
 from silotune.data.tokens import Encoder
+from silotune.tasks.base import Outputs
 from silotune.training.architecture import Weights
 from silotune.training.classifier import Classifier
 from silotune.training.features import Features
@@ -21,13 +22,11 @@ from silotune.training.weights import flatten
 _GENERATED_ROWS, _STRIDE = 256, 8
 
 
-def class_logits(learner: Learner, weights: Weights, examples: Sequence[Example]) -> np.ndarray:
+def class_logits(learner: Learner, weights: Weights, examples: Sequence[Example]) -> Outputs:
     objective = learner.objective
     assert isinstance(objective, Classifier)
-    if not examples:
-        return np.zeros((0, len(learner.recipe.labels)), np.float32)
     flat = objective.enter(flatten(learner.architecture, weights))
-    return objective.logits(flat, torch.cat(Features(learner, weights).of(examples))).numpy()
+    return objective.outputs(flat, Features(learner, weights).each(examples))
 
 
 def token_losses(learner: Learner, weights: Weights, examples: Sequence[Example]) -> list[np.ndarray]:

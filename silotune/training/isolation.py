@@ -52,7 +52,7 @@ def checked_shapes(backbone: "Backbone") -> Shapes:
         return replace(tried, sizes=())
     operations, groups = list(_sharp_operations(backbone, sizes[-1])), defaultdict(list)
     # A classifier's last layer works on the slots.
-    if not architecture.head or all(_moves_alike(each, tried.slots) is not None for each in operations):
+    if not architecture.traits.pools or all(_moves_alike(each, tried.slots) is not None for each in operations):
         batches = _copies_in(backbone, [Shape(size, tried.slots) for size in sizes])
         for size in sizes:
             try:
@@ -74,7 +74,8 @@ def public_row(backbone: "Backbone", length: int) -> Example:
     if prompt and prompt.mask is not None:
         ids[-1] = prompt.mask
     record = Record(length, str(length), label=0, flags=(1,) * backbone.architecture.labels)
-    return Example(record, tuple(ids), targets=() if backbone.architecture.head else tuple(range(1, length)))
+    targets = () if backbone.architecture.head else tuple(range(1, length))
+    return Example(record, tuple(ids), targets=targets, tags=(1,) * length)
 
 
 def _copies_in(backbone: "Backbone", shapes: Sequence[Shape]) -> dict[int, MicroBatch]:
@@ -107,7 +108,7 @@ def _copies_agree(backbone: "Backbone", batch: MicroBatch) -> bytes | None:
         gradients = into.finish(architecture.slots)
     firsts: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
     for length, *own in zip(
-        lengths, outputs.detach().split(1 if architecture.head else lengths), gradients, strict=True
+        lengths, outputs.detach().split(1 if architecture.traits.pools else lengths), gradients, strict=True
     ):
         # A NaN is not equal to itself, so it cannot hide a difference.
         if not all(map(torch.equal, own, firsts.setdefault(length, (own[0], own[1])))):
@@ -124,12 +125,36 @@ def _sharp_operations(backbone: "Backbone", tokens: int) -> Iterator[Operation]:
         # In fp32, vector instructions and the plain code for a thread's last few elements often differ.
         for activation in activations.values():
             yield partial(_with_slope, activation), inputs
-        # The terms of these low-rank products cancel, which leaves nothing but the order of the additions.
-        order, half = torch.randperm(width, generator=_seeded()).to(backbone.device), width // 2
-        cancelling, weight = (torch.zeros_like(each) for each in (inputs, inputs[: architecture.rank]))
-        cancelling[:, order[:half]], cancelling[:, order[half : 2 * half]] = inputs[:, :half], -inputs[:, :half]
-        weight[:, order[:half]] = weight[:, order[half : 2 * half]] = inputs[: architecture.rank, -half:] ** 3
-        yield partial(linear, weight=weight.to(backbone.dtype)), cancelling.to(backbone.dtype)
+    rank, features = architecture.rank, {tuple(architecture.features(name)) for name in architecture.linears}
+    for outputs, width in sorted(features | {each[::-1] for each in features}):
+        cancelling, rows = (each.to(backbone.device, backbone.dtype) for each in _cancelling(tokens, width, rank))
+        yield partial(linear, weight=rows), cancelling
+        for forward in (True, False):
+            if ((outputs, width) if forward else (width, outputs)) in features:
+                yield partial(_frozen_product, rows, outputs, forward), cancelling
+        low, factor = (each.to(backbone.device, backbone.dtype) for each in _cancelling(tokens, rank, outputs))
+        yield partial(_added_product, factor.T.contiguous()), low
+
+
+def _cancelling(tokens: int, width: int, outputs: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """Inputs and a weight whose products cancel in pairs, which leaves nothing but the order of the additions."""
+    order, half = torch.randperm(width, generator=_seeded()), width // 2
+    inputs, weight, drawn = torch.zeros(tokens, width), torch.zeros(outputs, width), _normal(tokens + outputs, half)
+    inputs[:, order[:half]], inputs[:, order[half : 2 * half]] = drawn[:tokens], -drawn[:tokens]
+    weight[:, order[:half]] = weight[:, order[half : 2 * half]] = drawn[tokens:] ** 3
+    return inputs, weight
+
+
+def _frozen_product(rows: torch.Tensor, outputs: int, forward: bool, inputs: torch.Tensor) -> torch.Tensor:
+    """With a weight of a frozen layer's size, which is made for each call so that only one is in memory."""
+    weight = rows.repeat(-(-outputs // len(rows)), 1)[:outputs]
+    if not forward:
+        return inputs @ weight.T.contiguous()
+    return torch.cat([linear(inputs, weight), linear(inputs, weight, weight.new_zeros(outputs))], dim=1)
+
+
+def _added_product(factor: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
+    return inputs.new_zeros(len(inputs), factor.shape[1]).addmm_(inputs, factor, alpha=2.0)
 
 
 def _with_slope(activation: torch.nn.Module, inputs: torch.Tensor) -> torch.Tensor:
@@ -139,11 +164,13 @@ def _with_slope(activation: torch.nn.Module, inputs: torch.Tensor) -> torch.Tens
 
 
 def _moves_alike(operation: Operation, tokens: int) -> bytes | None:
-    """If moving the tokens moves their results unchanged, the results of the first few."""
+    """If moving the tokens moves their results unchanged, and so does making their neighbours NaN, the results of the
+    first few."""
     function, inputs = operation
-    shift, results = tokens // 2 + 1, function(inputs[:tokens].clone())
+    shift, results, spoilt = tokens // 2 + 1, function(inputs[:tokens].clone()), inputs[:tokens].clone()
+    spoilt[1::2] = torch.nan
     same = torch.equal(function(inputs[:tokens].roll(shift, 0)), results.roll(shift, 0))
-    return _digest(results[:32]) if same else None
+    return _digest(results[:32]) if same and torch.equal(function(spoilt)[::2], results[::2]) else None
 
 
 def _digest(*tensors: torch.Tensor) -> bytes:

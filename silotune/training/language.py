@@ -1,8 +1,9 @@
 """The loss on generated text. Logits exist only for the answer's tokens, and only a few at a time."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 import torch
@@ -32,6 +33,11 @@ class LanguageModel:
     def weight(self, example: Example) -> float:
         return 1.0
 
+    def window_shares(
+        self, flat: torch.Tensor, example: Example, share: float, features: Callable[[], torch.Tensor]
+    ) -> Sequence[Any]:
+        return [share]
+
     def token_losses(self, batch: MicroBatch, cache: FrozenCache | None) -> torch.Tensor:
         """The loss of every target token, row after row."""
         parts = self.predictions(batch, cache)
@@ -54,7 +60,7 @@ class LanguageModel:
             yield head(hidden[chunk]).float(), targets[chunk]
 
     def backward(
-        self, flat: torch.Tensor, batch: MicroBatch, shares: list[float], into: RowGradients, cache: FrozenCache | None
+        self, flat: torch.Tensor, batch: MicroBatch, shares: list[Any], into: RowGradients, cache: FrozenCache | None
     ) -> None:
         """Write the gradient of each row's loss, times its share, into that row of `into`."""
         counts = [len(example.targets) for example in batch.examples]

@@ -3,7 +3,9 @@
 import logging
 from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise
+from contextlib import nullcontext
+from functools import partial
+from itertools import accumulate, chain, pairwise
 
 import torch
 
@@ -12,13 +14,14 @@ from silotune.data.record import Example
 from silotune.schema.spec import Recipe
 from silotune.training.backbone import Backbone
 from silotune.training.cache import FrozenCache
-from silotune.training.classifier import Classifier
+from silotune.training.classifier import Classifier, Share
 from silotune.training.hardware import most_gradients, to_device
 from silotune.training.head_basis import Centre
 from silotune.training.language import LanguageModel
 from silotune.training.lora import RowGradients
 from silotune.training.neftune import noisy_embeddings
 from silotune.training.packing import MicroBatch
+from silotune.training.tagger import Tagger
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +44,8 @@ class Learner:
     ) -> None:
         self.backbone, self.recipe, self.cache, self.isolated = backbone, recipe, cache, isolated
         self.architecture = backbone.architecture
-        self.objective = (
-            LanguageModel(backbone) if recipe.task == "generation" else Classifier(backbone, recipe, centre)
-        )
+        head = Tagger if recipe.traits.per_token else Classifier
+        self.objective = LanguageModel(backbone) if recipe.traits.generates else head(backbone, recipe, centre)
         self.scales = {
             slot.name: self.architecture.scale(slot, recipe.privacy.scales) if trains_a or slot.kind != "a" else 0.0
             for slot in self.architecture.slots
@@ -62,10 +64,10 @@ class Learner:
         if not self.isolated:
             # Rows of equal length share their matrix products.
             units = sorted(units, key=lambda unit: max(len(example.ids) for example in unit), reverse=True)
-        rows = [example for unit in units for example in unit]
-        owners = [index for index, unit in enumerate(units) for _ in unit]
-        ends = list(accumulate(len(unit) for unit in units))
-        shares, class_weights = self.shares(units)
+        rows = [window for unit in units for example in unit for window in example.windows]
+        owners = [index for index, unit in enumerate(units) for example in unit for _ in example.windows]
+        ends = list(accumulate(sum(len(example.windows) for example in unit) for unit in units))
+        shares, class_weights = self._window_shares(flat, units)
         factors = {name: 1 / scale if scale else 0.0 for name, scale in self.scales.items()}
         if backbone.own:
             weighted = [share * class_weights[owner] for share, owner in zip(shares, owners, strict=True)]
@@ -97,7 +99,7 @@ class Learner:
     def stream(self, examples: Sequence[Example]) -> None:
         """Where layers are streamed, cache these rows together, so that later passes need not read the model."""
         if self.backbone.streamed and self.cache:
-            self.backbone.frozen.fill(examples, self.isolated, self.cache)
+            self.backbone.frozen.fill([each for text in examples for each in text.windows], self.isolated, self.cache)
 
     def shares(self, units: Sequence[Unit]) -> tuple[list[float], list[float]]:
         """Each row's share of its unit's loss, and each unit's class weight."""
@@ -113,6 +115,19 @@ class Learner:
         log.warning("Out of memory; trying again with %d tokens in a micro-batch.", backbone.max_tokens)
         return True
 
+    def _window_shares(self, flat: torch.Tensor, units: Sequence[Unit]) -> tuple[list[Share], list[float]]:
+        backbone, (shares, class_weights) = self.backbone, self.shares(units)
+
+        def features(example: Example) -> torch.Tensor:
+            batches = backbone.frozen.ahead(backbone.batches(example.windows, self.isolated), self.cache)
+            return torch.cat([backbone.forward(batch, self.cache).float() for _, batch in batches])
+
+        texts = zip((example for unit in units for example in unit), shares, strict=True)
+        long = any(example.more for unit in units for example in unit)
+        with torch.no_grad(), backbone.adapted(flat) if long else nullcontext():
+            each = [self.objective.window_shares(flat, text, share, partial(features, text)) for text, share in texts]
+        return list(chain.from_iterable(each)), class_weights
+
     def _taught(self, units: Sequence[Unit]) -> Sequence[Unit]:
         """A row of which Goldfish leaves nothing counts as zero."""
         defences = self.recipe.defences
@@ -123,13 +138,13 @@ class Learner:
         )
         return [rows for unit in thinned if (rows := [example for example in unit if example.targets])]
 
-    def _backward(self, flat: torch.Tensor, batch: MicroBatch, shares: list[float], into: RowGradients) -> None:
+    def _backward(self, flat: torch.Tensor, batch: MicroBatch, shares: list[Share], into: RowGradients) -> None:
         alpha = self.recipe.defences.neftune
         with noisy_embeddings(self.backbone.model, batch, alpha):
             self.objective.backward(flat, batch, shares, into, None if alpha else self.cache)
 
     def _whole_gradient(
-        self, flat: torch.Tensor, rows: list[Example], shares: list[float], factors: dict[str, float]
+        self, flat: torch.Tensor, rows: list[Example], shares: list[Share], factors: dict[str, float]
     ) -> torch.Tensor:
         backbone, into = self.backbone, RowGradients(flat.new_zeros(1, len(flat)), None, factors)
         assert backbone.own is not None

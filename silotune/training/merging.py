@@ -7,6 +7,7 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from silotune.schema.spec import Recipe
+from silotune.tasks import head_task
 from silotune.training import hub
 from silotune.training.adapter import save_tokenizer
 from silotune.training.architecture import Architecture, Weights
@@ -29,10 +30,10 @@ def save_merged(folder: Path, recipe: Recipe, weights: Weights) -> None:
             model.get_parameter(slot.name).copy_(torch.from_numpy(weights[slot.name]))
         elif slot.kind == "change":
             model.get_parameter(slot.name).add_(torch.from_numpy(weights[slot.name]))
-    if recipe.labels and not recipe.label_words:
-        model.config.id2label = dict(enumerate(recipe.labels))
-        model.config.label2id = {label: index for index, label in enumerate(recipe.labels)}
-        model.config.problem_type = f"{'multi' if recipe.task == 'multi-label' else 'single'}_label_classification"
+    if recipe.outputs and not recipe.label_words:
+        model.config.id2label = dict(enumerate(recipe.outputs))
+        model.config.label2id = {label: index for index, label in enumerate(recipe.outputs)}
+        model.config.problem_type = head_task(recipe).problem_type
     with hub.quiet():
         model.save_pretrained(folder)
     save_tokenizer(folder, architecture, recipe.training)

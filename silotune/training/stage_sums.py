@@ -1,12 +1,13 @@
 """The one sum that a site makes in a round of each stage. Every unit gives one vector, which the plan clips once."""
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby, islice
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ from silotune.privacy.plan import Plan
 from silotune.schema.settings import Stage
 from silotune.schema.spec import JobSpec, Recipe
 from silotune.training.architecture import Architecture, Slot, Weights
+from silotune.training.calibration import row_norm, statistic, statistic_shape
 from silotune.training.classifier import ADAPTERS, Classifier
 from silotune.training.features import Features
 from silotune.training.head_basis import Centre
@@ -46,6 +48,8 @@ _NUMBERS_AT_ONCE = 2**20
 _BLOCK = 192
 """Rows in one call of the head's arithmetic. Every common tile size divides it."""
 
+_COUNTS_AS_ZERO = "A unit's vector could not be computed, and counts as zero: %s"
+
 _isolating: dict[tuple[Architecture, int], bool] = {}
 
 Factors = Callable[[torch.Tensor, Sequence[Example]], tuple[torch.Tensor, torch.Tensor]]
@@ -53,15 +57,15 @@ Factors = Callable[[torch.Tensor, Sequence[Example]], tuple[torch.Tensor, torch.
 
 
 def clip_norm(recipe: Recipe, stage: Stage) -> float:
-    if stage == "centre":
+    if stage in ("centre", "calibration"):
         return 1.0
-    own = "clip_norm" in recipe.privacy.model_fields_set or recipe.task == "generation"
+    own = "clip_norm" in recipe.privacy.model_fields_set or recipe.traits.generates
     return recipe.privacy.clip_norm if own else _CLIP_NORM
 
 
 def has_two_classes(recipe: Recipe) -> bool:
     """Whether each row of a head that is trained from nothing tells two classes apart."""
-    return recipe.task == "multi-label" or (len(recipe.labels) == 2 and not recipe.label_words)
+    return recipe.is_yes_or_no and not recipe.label_words
 
 
 def origin(learner: Learner) -> Weights:
@@ -77,14 +81,16 @@ def origin_shapes(architecture: Architecture) -> dict[str, tuple[int, ...]]:
 
 def trained_slots(architecture: Architecture, spec: JobSpec, stage: Stage) -> list[Slot]:
     """The tensors that a stage's sum holds, in order."""
-    kinds = {"centre": (), "head": ("head",), "adapters": ("a", "b", "head") if spec.trains_a else ("b", "head")}
-    return [slot for slot in architecture.slots if slot.kind in kinds[stage]]
+    kinds = {"head": ("head",), "adapters": ("a", "b", "head") if spec.trains_a else ("b", "head")}
+    return [slot for slot in architecture.slots if slot.kind in kinds.get(stage, ())]
 
 
 def label_of_coordinates(architecture: Architecture, spec: JobSpec, stage: Stage) -> torch.Tensor:
     """For each coordinate of a stage's sum, the label whose head row it is in, or -1."""
     if stage == "centre":
         return torch.full((architecture.head_inputs + 1,), -1)
+    if stage == "calibration":
+        return torch.full((math.prod(statistic_shape(spec)),), -1)
     parts = []
     for slot in trained_slots(architecture, spec, stage):
         size = slot.span.stop - slot.span.start
@@ -95,7 +101,7 @@ def label_of_coordinates(architecture: Architecture, spec: JobSpec, stage: Stage
 def supervised(architecture: Architecture, spec: JobSpec, stage: Stage, labels: Sequence[str]) -> torch.Tensor:
     """True at each coordinate of a stage's sum, but for the head rows of labels that are not among these."""
     held = {*labels}
-    rows = torch.tensor([*(label in held for label in spec.labels), True])
+    rows = torch.tensor([*(label in held for label in spec.outputs), True])
     return rows[label_of_coordinates(architecture, spec, stage)]
 
 
@@ -120,14 +126,66 @@ def stage_total(
         vectors = normalize(pad((rows - public.mean) / public.spread, (0, 1), value=COUNTING))
         return rows.new_ones(len(rows), 1), vectors
 
-    factors: Factors = direction if stage == "centre" else partial(classifier.head_gradient, matrix)
-    if learner.isolated:
-        # The server chooses the head and the centre, and could make either magnify a batch's rounding.
-        factors = partial(_in_blocks, factors, _BLOCK if learner.backbone.shapes.sizes and _blocks_isolate(learner, direction, matrix.shape) else 1)
-    if stage == "centre":
-        return _sum_of_products(learner, features, sample, plan, factors, (1, len(public.mean) + 1))[0]
-    total = _sum_of_products(learner, features, sample, plan, factors, matrix.shape)
-    return torch.cat([part.flatten() for part in total.split(architecture.head_inputs, dim=1)])
+    def calibrating(rows: torch.Tensor, example: Example) -> tuple[torch.Tensor, torch.Tensor]:
+        found = statistic(spec, classifier.text_logits(flat, rows).numpy(), [example.record]) / row_norm(spec)
+        return rows.new_ones(1, 1), torch.from_numpy(found).view(1, -1)
+
+    def centring(rows: torch.Tensor, example: Example) -> tuple[torch.Tensor, torch.Tensor]:
+        ones, vectors = direction(rows, [example])
+        return ones / len(rows), vectors
+
+    shape = matrix.shape if stage == "head" else (1, len(label_of_coordinates(architecture, spec, stage)))
+    if stage == "calibration" or not spec.cuts_texts:
+        of_a_text = {"centre": centring, "calibration": calibrating}.get(stage)
+        total = _sum_by_unit(
+            learner,
+            features,
+            sample,
+            plan,
+            of_a_text or partial(classifier.text_gradient, matrix),
+            shape,
+            weighted=stage != "calibration",
+        )
+    else:
+        factors: Factors = direction if stage == "centre" else partial(classifier.head_gradient, matrix)
+        if learner.isolated:
+            # The server chooses the head and the centre, and could make either magnify a batch's rounding.
+            shared = learner.backbone.shapes.sizes and _blocks_isolate(learner, direction, matrix.shape)
+            factors = partial(_in_blocks, factors, _BLOCK if shared else 1)
+        total = _sum_of_products(learner, features, sample, plan, factors, shape)
+    return (
+        torch.cat([part.flatten() for part in total.split(architecture.head_inputs, dim=1)])
+        if stage == "head"
+        else total[0]
+    )
+
+
+def _sum_by_unit(
+    learner: Learner,
+    features: Features,
+    sample: Sequence[Unit],
+    plan: Plan,
+    factors: Callable[[torch.Tensor, Example], tuple[torch.Tensor, torch.Tensor]],
+    shape: Sequence[int],
+    *,
+    weighted: bool,
+) -> torch.Tensor:
+    """For texts of any number of positions. Each unit's vector is formed, in calls that see no other unit."""
+    total, texts = torch.zeros(math.prod(shape), dtype=torch.float64), features.each(chain.from_iterable(sample))
+    for unit in sample:
+        own = list(islice(texts, len(unit)))
+        shares, weight = learner.shares([unit]) if weighted else ([1 / len(unit)] * len(unit), [1.0])
+        try:
+            vector = torch.zeros(*shape, dtype=torch.float64)
+            for (example, rows), share in zip(own, shares, strict=True):
+                left, right = factors(rows.double(), example)
+                vector.addmm_(left.T, right, alpha=share)
+            total += plan.clip_and_sum(vector.float().view(1, -1), torch.tensor(weight))
+        except Exception as error:
+            if not learner.isolated:
+                raise
+            log.error(_COUNTS_AS_ZERO, trace(error))
+    return total.view(*shape)
 
 
 def _in_blocks(
@@ -161,6 +219,10 @@ def _blocks_isolate(learner: Learner, direction: Factors, shape: Sequence[int]) 
             for shift in (1, _BLOCK // 2 + 1)
             for still, moved in zip(factors(features, rows), factors(features.roll(shift, 0), rows), strict=True)
         )
+        if not _isolating[key]:
+            log.warning(
+                "The head takes its rows one at a time, since this device rounds a row by its place in a block."
+            )
     return _isolating[key]
 
 
@@ -188,7 +250,7 @@ def _sum_of_products(
             return sum_over(units)
         except Exception as error:
             if len(units) == 1:
-                log.error("A unit's vector could not be computed, and counts as zero: %s", trace(error))
+                log.error(_COUNTS_AS_ZERO, trace(error))
                 return 0.0
         return sum(guarded([unit]) for unit in units)
 

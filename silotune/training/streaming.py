@@ -72,7 +72,7 @@ class StreamedModel:
             }
         names = {value.data_ptr(): name for name, value in given.items()}
         self.model, self.absent = hub.load_model(source, architecture.config, architecture.form, dtype, dict(given))
-        if architecture.task == "generation":
+        if architecture.traits.generates:
             with hub.quiet(), suppress(OSError):
                 self.model.generation_config = GenerationConfig.from_pretrained(source)
         self._matrices: dict[str, tuple[torch.Tensor, str]] = {}

@@ -118,8 +118,8 @@ def _total(learner: GradientSource, flat: torch.Tensor, sample: Sequence[Unit], 
 
 def scale_vector(learner: Learner, labels: Sequence[str]) -> torch.Tensor:
     """Every weight's noise scale, which is zero in the head rows of labels that the site does not supervise."""
-    scales = torch.empty(learner.architecture.size)
-    foreign = [row for row, label in enumerate(learner.recipe.labels) if label not in labels]
+    scales, held = torch.empty(learner.architecture.size), {*labels}
+    foreign = [row for row, label in enumerate(learner.recipe.outputs) if label not in held]
     for slot in learner.architecture.slots:
         scales[slot.span] = learner.scales[slot.name]
         if slot.kind == "head":

@@ -26,6 +26,11 @@ def try_public_rows(learner: Learner, *, again: bool = False) -> None:
     """Refuses if they fail. Neither that nor whether they are run depends on the site's data."""
     longest = min(learner.recipe.training.max_length, learner.architecture.longest_input)
     passed = _passed.setdefault(learner.backbone, set())
+    try:
+        learner.backbone.read_from_disk()
+    except Exception as error:
+        log.error("The streamed layers cannot be read: %s", trace(error))
+        raise RefusalError("trial", "This site can no longer read its copy of the model. It must restore it.") from None
     if (longest, learner.isolated) in passed and not again:
         return
     while True:
@@ -38,7 +43,7 @@ def try_public_rows(learner: Learner, *, again: bool = False) -> None:
                 raise RefusalError(
                     "trial", "The model fails on public rows at this site. The site's log says where."
                 ) from None
-            if learner.isolated or not learner.use_less_memory():
+            if not (learner.backbone.drop_largest_shape() if learner.isolated else learner.use_less_memory()):
                 raise RefusalError(
                     "memory",
                     f"Rows of {longest:,} tokens do not fit in this site's memory. Lower `training.max_length` or "
@@ -58,12 +63,16 @@ def _gradient_is_finite(learner: Learner, longest: int) -> bool:
     backbone, architecture, uncached = learner.backbone, learner.architecture, copy(learner)
     uncached.cache = None
     largest = max(backbone.shapes.sizes, default=0) if learner.isolated else 0
-    rows = [public_row(backbone, longest)] * max(1, largest // longest)
+    slots = backbone.shapes.slots if largest else 0
+    # A pass with the longest rows, and one with the most tokens and the most rows.
+    longest_rows = [public_row(backbone, longest)] * max(1, largest // longest)
+    most_rows = [public_row(backbone, min(longest, largest // slots))] * slots if slots else []
     flat = learner.objective.enter(flatten(architecture, initial_weights(architecture, 0)).to(backbone.device))
     finite = True
-    for gradients, weights in uncached.unit_gradients(flat, [rows]):
-        finite &= bool(gradients.isfinite().all())
-        clipped_sum(gradients, 1.0, weights)
+    for rows in filter(None, (longest_rows, most_rows)):
+        for gradients, weights in uncached.unit_gradients(flat, [rows]):
+            finite &= bool(gradients.isfinite().all())
+            clipped_sum(gradients, 1.0, weights)
     return finite
 
 

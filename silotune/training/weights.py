@@ -10,12 +10,15 @@ from silotune.training.architecture import Architecture, Slot, Weights
 
 
 def initial_weights(architecture: Architecture, seed: int) -> Weights:
-    """A is drawn as PEFT draws it. B and the head are zero, so the model starts with no opinion."""
+    """A is drawn as PEFT draws it. B and the head are zero, so the model starts with no opinion. A regression
+    starts in the middle of its range."""
     generator = np.random.default_rng(seed)
     weights = {}
     for slot in architecture.slots:
         bound = slot.shape[-1] ** -0.5
         value = generator.uniform(-bound, bound, slot.shape) if slot.kind == "a" else np.zeros(slot.shape)
+        if architecture.range and slot.kind == "head" and len(slot.shape) == 1:
+            value += sum(architecture.range) / 2
         weights[slot.name] = value.astype(np.float32)
     return weights
 

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from silotune.eval.measures import single_label
 
 from silotune.eval import noisy
 from silotune.eval.evaluator import Evaluator
-from silotune.eval.measures import single_label
 from silotune.eval.scorers import load_scorers
 from silotune.eval.scores import score
 from silotune.privacy.plan import Plan

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 from scipy.special import expit, softmax
+from silotune.eval.measures import multi_label, single_label
 from sklearn import metrics
 
 from silotune.data.partition import spread_over_units
 from silotune.data.record import Record
 from silotune.eval.fairness import by_group, spreads
-from silotune.eval.measures import multi_label, single_label
 from silotune.eval.scores import resample, score
 from silotune.schema.metrics import Figures, Scores
 

@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from silotune.eval.measures import single_label
 from sklearn.metrics import matthews_corrcoef
 
 import silotune
 from silotune.api.split import split_train
 from silotune.api.split_using import split_predict
 from silotune.data.record import Record
-from silotune.eval.measures import single_label
 from silotune.split import trainer
 from silotune.split.inference import matthews
 from silotune.split.server import Access

@@ -4,24 +4,29 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, get_args
+from typing import Any
 
 from pydantic import ValidationError
 
 from silotune.data import advice
 from silotune.data.cells import UnusableRowError, fold, listed, text_of
 from silotune.data.inspect.profile import Profile
+from silotune.data.readers.conll import CONLL
 from silotune.data.readers.table import ONE_ROW_A_LINE, Table, read_table
+from silotune.data.records import to_records
 from silotune.data.rules import rules_of
 from silotune.data.template import named_columns
 from silotune.errors import InputError
 from silotune.io.decoding import is_valid
 from silotune.io.mistakes import describe
-from silotune.schema.columns import Columns, Task
+from silotune.schema.columns import Columns
+from silotune.schema.tasks import TaskName, Traits, traits_of
 
 _TEXTS = ("text", "note", "notes", "notetext", "clinicalnote", "report", "narrative", "sentence", "content", "body")
 _LABELS = ("label", "goldlabel", "outcome", "class", "target", "triage", "finaldecision", "decision", "diagnosis", "y")
 _WEAK_LABELS = ("category", "sentiment", "result", "status", "priority", "folder")
+_CODES = ("codes", "labels", "icd", "icdcodes", "icd9codes", "icd10codes", "icd9", "icd10", "diagnoses", "tags")
+_VALUES = ("score", "value", "similarity", "rating")
 _PROMPTS = ("prompt", "question", "query", "instruction", "input")
 _RESPONSES = ("response", "output", "completion", "answer", "longanswer", "summary")
 _PAIRS = (("text", "textpair"), ("premise", "hypothesis"), ("sentence1", "sentence2"), ("question1", "question2"))
@@ -34,7 +39,7 @@ class NoGuessError(InputError):
 
 @dataclass(frozen=True)
 class Guess:
-    task: Task
+    task: TaskName
     columns: Columns
     """The keys that were given, and those that were guessed."""
     reasons: dict[str, str]
@@ -64,21 +69,21 @@ def open_table(source: str, given: Columns) -> tuple[Table, Columns]:
     return table, given
 
 
-def guess(table: Table, found: Sequence[Profile], given: Columns, task: Task | None = None) -> Guess:
+def guess(table: Table, found: Sequence[Profile], given: Columns, task: TaskName | None = None) -> Guess:
     """Raises `NoGuessError` if no column can be what the task needs. The unit is left to the caller."""
     if not table.rows:
         raise InputError(advice.summarise(table, table.malformed) if table.malformed else advice.no_rows(table))
-    if task not in (None, *get_args(Task)):
-        raise InputError(f"There is no task {task!r}. Choose from {', '.join(get_args(Task))}.")
     taken = {fold(name) for name in named_columns(given)}
     # A template cannot name a column with a brace in its name.
     free = [each for each in found if each.values and fold(each.name) not in taken and not set(each.name) & set("{}")]
     free = [each for each in free if not each.is_identifier and is_valid(each.name)]
     task = task or _task_of(given) or _likely_task(free, given)
-    keys = _for_generation(free, given) if task == "generation" else _to_classify(free, given, task)
+    keys = _for_generation(free, given) if traits_of(task).generates else _for_a_head(free, given, traits_of(task))
+    if CONLL in table.notes and not given.file_format:
+        keys["file_format"] = "conll", "each line holds a word and its tag"
     columns = Columns(**{key: value for key, (value, _) in keys.items()}).over(given)
     if missing := _missing(columns, task):
-        example = {"label": "COLUMN", "labels": '["COLUMN"]'}.get(missing, "{COLUMN}")
+        example = {"label": "COLUMN", "spans": "COLUMN", "labels": '["COLUMN"]'}.get(missing, "{COLUMN}")
         raise NoGuessError(
             f"{table.source}: cannot tell which column holds the {missing}. Its columns are "
             f"{listed(each.name for each in found)}. Name it, as in --set '{missing}={example}'."
@@ -86,8 +91,14 @@ def guess(table: Table, found: Sequence[Profile], given: Columns, task: Task | N
     return Guess(task, columns, {key: reason for key, (_, reason) in keys.items()})
 
 
-def label_counts(table: Table, columns: Columns) -> Counter[str]:
-    """The label column's values after the rules, each in its commonest spelling."""
+def label_counts(table: Table, guessed: Guess) -> Counter[str]:
+    """The labels that the cells name, after the rules, each in its commonest spelling."""
+    columns, traits = guessed.columns, traits_of(guessed.task)
+    if traits.per_token or (traits.independent and columns.codes):
+        records = to_records(table, columns, guessed.task, [], strict=False).records
+        return merge_spellings(Counter(name for record in records for name in record.ignored))
+    if not traits.exclusive:
+        return Counter()
     rules, spellings = rules_of(columns), Counter[str]()
     for row in table.rows:
         with suppress(UnusableRowError, RecursionError):
@@ -113,15 +124,25 @@ def _is_whole(value: str) -> bool:
     return fold(value).removeprefix("-").isdecimal()
 
 
-def _task_of(given: Columns) -> Task | None:
+def _task_of(given: Columns) -> TaskName | None:
     if given.prompt or given.response or given.messages:
         return "generation"
-    return "multi-label" if given.labels else "classification" if given.label or given.text_pair else None
+    if given.spans:
+        return "entities"
+    return (
+        "multi-label" if given.labels or given.codes else "classification" if given.label or given.text_pair else None
+    )
 
 
-def _likely_task(free: Sequence[Profile], given: Columns) -> Task:
+def _likely_task(free: Sequence[Profile], given: Columns) -> TaskName:
     if not given.text and any(each.is_chat for each in free):
         return "generation"
+    if _spans(free):
+        return "entities"
+    if _named(free, _CODES + _LABELS, lambda each: each.is_list):
+        return "multi-label"
+    if _named(free, _LABELS + _VALUES, _is_measured):
+        return "regression"
     if _named(free, _LABELS, _may_be_label):
         return "classification"
     answer = _named(free, _RESPONSES)
@@ -133,28 +154,38 @@ def _likely_task(free: Sequence[Profile], given: Columns) -> Task:
     return "classification" if _label(free) else "generation"
 
 
-def _missing(columns: Columns, task: Task) -> str | None:
-    if task == "generation":
+def _missing(columns: Columns, task: TaskName) -> str | None:
+    traits = traits_of(task)
+    if traits.generates:
         if columns.prompt or columns.response:
             return "prompt" if not columns.prompt else None if columns.response else "response"
         return None if columns.messages or columns.text else "text"
-    target = "label" if task == "classification" else "labels"
-    return "text" if not columns.text else None if getattr(columns, target) else target
+    return "text" if not columns.text else None if columns.maps(task) else traits.targets[0]
 
 
-def _to_classify(free: Sequence[Profile], given: Columns, task: Task) -> dict[str, tuple[Any, str]]:
+def _for_a_head(free: Sequence[Profile], given: Columns, traits: Traits) -> dict[str, tuple[Any, str]]:
     keys: dict[str, tuple[Any, str]] = {}
-    if task == "multi-label" and not given.labels and (flags := _flags(free)):
+    if any(getattr(given, key) for key in traits.targets):
+        pass
+    elif traits.per_token and (spans := _spans(free)):
+        keys["spans"], free = (spans.name, "it lists spans"), [each for each in free if each is not spans]
+    elif traits.numeric and (number := _number(free)):
+        keys["label"] = number.name, "it holds numbers"
+    elif traits.independent and (codes := _codes(free)):
+        keys["codes"], free = (codes.name, "it lists codes"), [each for each in free if each is not codes]
+    elif traits.independent and (flags := _flags(free)):
         keys["labels"] = [each.name for each in flags], "these columns hold only yes or no"
         free = [each for each in free if each not in flags]
-    elif task == "classification" and not given.label and (label := _label(free)):
+    elif traits.exclusive and (label := _label(free)):
         rivals = [each.name for each in _classes(free) if each is not label]
         few = "it has only a few values" + (f", but so has {listed(rivals, 5)}" if rivals else "")
         keys["label"] = label.name, "by its name" if label.key in _LABELS + _WEAK_LABELS else few
         free = [each for each in free if each is not label]
     if given.text:
         return keys
-    for names in _PAIRS:
+    if traits.numeric and len(prose := [each for each in free if each.is_prose]) == 2 and not given.text_pair:
+        return {"text": _slot(prose[0], "the first of two texts"), "text_pair": _slot(prose[1], "the second")} | keys
+    for names in () if traits.per_token else _PAIRS:
         first, second = (_named(free, [name]) for name in names)
         if first and second and not given.text_pair:
             return {"text": _slot(first, "by its name"), "text_pair": _slot(second, "by its name")} | keys
@@ -195,6 +226,26 @@ def _label(free: Sequence[Profile]) -> Profile | None:
     classes = _classes(free)
     named = _named(free, _LABELS, _may_be_label) or _named(classes, _WEAK_LABELS)
     return named or max(reversed(classes), key=lambda each: each.values.total(), default=None)
+
+
+def _spans(free: Sequence[Profile]) -> Profile | None:
+    return next((each for each in free if each.is_spans), None)
+
+
+def _codes(free: Sequence[Profile]) -> Profile | None:
+    named = _named(free, _CODES + _LABELS, lambda each: each.is_list)
+    return named or (None if _flags(free) else _named(free, _CODES) or next((e for e in free if e.is_list), None))
+
+
+def _number(free: Sequence[Profile]) -> Profile | None:
+    numbers = [each for each in free if each.is_number]
+    return _named(numbers, _LABELS + _VALUES) or next(reversed(numbers), None)
+
+
+def _is_measured(column: Profile) -> bool:
+    """Whole numbers could be classes, and a number for a diagnosis is a code."""
+    fractions = any(not _is_whole(value) for value in column.values)
+    return column.is_number and fractions and len(column.values) > 10 and column.key != "diagnosis"
 
 
 def _classes(free: Sequence[Profile]) -> list[Profile]:

@@ -1,5 +1,6 @@
 """How long records are, and how much of them training would cut. Nothing here imports PyTorch."""
 
+import json
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from silotune.schema.findings import Cut, Spread
 
 _MEASURED = 2000
 _CHARACTERS_A_TOKEN = 4
+_RESERVE_TWO = ("roberta", "xlm-roberta", "xlm-roberta-xl", "camembert", "longformer", "mpnet", "data2vec-text", "luke")
 
 
 @dataclass(frozen=True)
@@ -20,32 +22,62 @@ class Ruler:
     max_length: int
     model: str | None = None
     """The id or folder whose tokenizer counts. Without one, tokens are estimated."""
+    cuts: bool = True
+    """False where every window of a long text is read."""
 
     @cached_property
     def tokenizer(self) -> Any:
         """None also where the model's tokenizer.json cannot be had."""
-        if self.model is None:
-            return None
-        from huggingface_hub import hf_hub_download, try_to_load_from_cache
         from tokenizers import Tokenizer
 
         try:
-            file = Path(self.model, "tokenizer.json")
-            if not file.parent.is_dir():
-                cached = try_to_load_from_cache(self.model, file.name)
-                file = Path(cached if isinstance(cached, str) else hf_hub_download(self.model, file.name))
-            tokenizer = Tokenizer.from_file(str(file))
+            tokenizer = Tokenizer.from_file(str(self._file("tokenizer.json")))
         except Exception:  # `tokenizers` raises nothing narrower.
             return None
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer
 
+    @cached_property
+    def limit(self) -> int:
+        """`max_length`, or what the model takes if that is less. `hub.positions` says the same, but needs PyTorch."""
+        try:
+            config = json.loads(self._file("config.json").read_bytes())
+            config = config.get("text_config") or config
+            rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+            unscaled = (config | rope).get("original_max_position_embeddings") if "long_factor" in rope else None
+            most = unscaled or config.get("max_position_embeddings") or config.get("n_positions") or self.max_length
+            return min(self.max_length, most - (2 if config.get("model_type") in _RESERVE_TWO else 0))
+        except Exception:  # The hub's client raises many kinds.
+            return self.max_length
+
+    def said(self, records: Sequence[Record]) -> str | None:
+        """How much of these is cut, if any."""
+        cut = self.cut(records) if records else None
+        if not (cut and cut.share_of_records):
+            return None
+        sample = f", in a sample of {cut.measured:,}" if cut.measured < len(records) else ""
+        return (
+            f"{cut.share_of_records:.1%} of the texts are cut at {cut.max_length:,} tokens, so "
+            f"{cut.share_of_tokens:.1%} of all tokens are not read{sample}."
+        )
+
+    def _file(self, name: str) -> Path:
+        if self.model is None:
+            raise FileNotFoundError(name)
+        if Path(self.model).is_dir():
+            return Path(self.model, name)
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+        cached = try_to_load_from_cache(self.model, name)
+        return Path(cached if isinstance(cached, str) else hf_hub_download(self.model, name))
+
     def cut(self, records: Sequence[Record]) -> Cut:
-        lengths = [self._tokens(record) for record in evenly(records, _MEASURED)]
-        excess = [max(0, length - self.max_length) for length in lengths]
+        lengths = [self.tokens(record) for record in evenly(records, _MEASURED)]
+        excess = [max(0, length - self.limit) if self.cuts else 0 for length in lengths]
         return Cut(
-            max_length=self.max_length,
+            max_length=self.limit,
+            windows=not self.cuts,
             tokenizer=self.model if self.tokenizer else None,
             measured=len(lengths),
             tokens=spread(lengths),
@@ -53,7 +85,7 @@ class Ruler:
             share_of_tokens=sum(excess) / max(1, sum(lengths)),
         )
 
-    def _tokens(self, record: Record) -> int:
+    def tokens(self, record: Record) -> int:
         if self.tokenizer is None:
             return math.ceil(characters(record) / _CHARACTERS_A_TOKEN)
         if record.turns:

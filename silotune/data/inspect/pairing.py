@@ -9,7 +9,7 @@ from pathlib import Path
 
 from silotune.errors import InputError
 
-_HELD_OUT = ("test", "testing", "heldout", "holdout", "validation", "valid", "val", "dev", "eval")
+_HELD_OUT = ("test", "testing", "heldout", "holdout", "validation", "valid", "val", "dev", "devel", "eval")
 _FILLER = ("train", "training", "data", "set")
 _ROLES = _HELD_OUT + _FILLER
 _CAMEL_CASE = re.compile(r"(?<=[a-z\d])(?=(?:Train|Test|Held|Hold|Validation))")

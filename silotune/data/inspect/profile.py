@@ -1,15 +1,20 @@
 """What each column of a table seems to hold, judged by its name and a sample of its cells."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from silotune.data.cells import UnusableRowError, as_text, fold
 from silotune.data.chat import read_turns
+from silotune.data.readers.conll import DOCUMENT, has_documents
 from silotune.data.readers.limits import check_nesting
 from silotune.data.readers.table import Table
+from silotune.tasks.multi_label import codes_in
+from silotune.tasks.regression import number_in
 
 Item = TypeVar("Item")
 
@@ -35,6 +40,9 @@ class Profile:
     words: float
     """Their mean number of words. Beyond ASCII, four characters count as one, for scripts without spaces."""
     is_chat: bool
+    is_spans: bool = False
+    is_list: bool = False
+    """Whether some cells list several short values."""
 
     @property
     def key(self) -> str:
@@ -59,6 +67,10 @@ class Profile:
     @property
     def is_flag(self) -> bool:
         return len(self.values) == 2 and self.values.keys() <= _FLAGS
+
+    @property
+    def is_number(self) -> bool:
+        return bool(self.values) and all(number_in(value) is not None for value in self.values)
 
     @property
     def is_patient(self) -> bool:
@@ -97,9 +109,29 @@ def _profile(name: str, cells: list[Any]) -> Profile:
     texts = [text[:2000] for text in map(safe_text, cells) if text]
     words = sum(max(len(text.split()), 0 if text.isascii() else len(text) // 4) for text in texts)
     first = [cell for cell in cells if cell][:20]
-    return Profile(
-        name, Counter(map(fold, texts)), words / max(1, len(texts)), 2 * sum(map(_is_chat, first)) > len(first)
-    )
+    is_chat, is_spans = 2 * sum(map(_is_chat, first)) > len(first), any(map(_is_spans, first))
+    is_list = not (is_chat or is_spans) and _lists_codes([cell for cell in cells if cell][:200])
+    return Profile(name, Counter(map(fold, texts)), words / max(1, len(texts)), is_chat, is_spans, is_list)
+
+
+def _is_spans(cell: Any) -> bool:
+    """By its first item, whatever text it belongs to."""
+    with suppress(ValueError, RecursionError):
+        cell = json.loads(cell) if isinstance(cell, str) and cell.startswith("[") else cell
+        if isinstance(cell, list) and cell and isinstance(cell[0], dict):
+            return bool(cell[0].keys() & {"start", "start_offset", "begin"})
+        first = cell[0] if isinstance(cell, list) and cell else None
+        return isinstance(first, list) and [type(part) for part in first] == [int, int, str]
+    return False
+
+
+def _lists_codes(cells: list[Any]) -> bool:
+    try:
+        lists = [codes_in(cell) for cell in cells]
+    except (UnusableRowError, RecursionError):
+        return False
+    marked = any(isinstance(cell, list) or re.search(r"[;|]|^\[", str(cell)) for cell in cells)
+    return marked and any(len(each) > 1 for each in lists) and all(len(c.split()) <= 8 for each in lists for c in each)
 
 
 def _is_chat(cell: Any) -> bool:
@@ -111,6 +143,8 @@ def _is_chat(cell: Any) -> bool:
 
 def likely_unit(table: Table, columns: Sequence[Profile]) -> str | None:
     """A column named like a patient's id or, failing that, an id that a few rows at a time share."""
+    if has_documents(table.notes):
+        return DOCUMENT
     if patients := [column for column in columns if column.is_patient]:
         return min(patients, key=lambda column: column.key.endswith("name")).name
     distinct = {}

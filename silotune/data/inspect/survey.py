@@ -18,9 +18,9 @@ from silotune.data.readers.parsed import Fault
 from silotune.data.readers.table import Table
 from silotune.data.record import Record
 from silotune.data.records import Records, to_records
-from silotune.data.row_parser import label_columns
 from silotune.errors import InputError
 from silotune.schema.findings import FileCheck, Skipped, Units
+from silotune.tasks import HeadTask, task_named
 
 _ROWS_SHOWN = 3
 _ROUNDED_ID = re.compile(r"\d([.,]\d+)?e\+\d+", re.IGNORECASE)
@@ -36,6 +36,7 @@ class Survey:
     max_rows_per_unit: int
     private: bool = True
     """False for public data, which needs no unit."""
+    range: Sequence[float] | None = None
 
     def of(self, train: Table, test: Table | None = None) -> FileCheck:
         found = self._records(train)
@@ -65,16 +66,17 @@ class Survey:
         duplicates, conflicting = _duplicates(records)
         rows = Counter(record.unit for record in records) if columns.unit else Counter[str]()
         above = sum(count > self.max_rows_per_unit for count in rows.values())
-        labels = self._label_counts(records)
+        labels = self._task.counts(records, columns) if self._task else {}
         cut = self.ruler.cut(records) if records else None
         errors, warnings = self._failures(table, found)
         warnings += [*table.doubts, *_id_warnings(rows), *_text_warnings(records)]
+        warnings += self._task.warnings(records) if self._task else []
         if records and (absent := [label for label, count in labels.items() if not count]):
             warnings.append(f"No record has the label {listed(absent)}.")
         if cut and cut.share_of_tokens > 0.2:
             warnings.append(
                 f"Training would cut {cut.share_of_tokens:.0%} of the tokens. Raise `training.max_length`, or choose "
-                "what stays with `training.keep`."
+                'what stays with `training.keep`, where "all" lets a classifier read whole texts.'
             )
         if self.ruler.model and not self.ruler.tokenizer:
             warnings.append(f"Cannot load tokenizer.json of the model '{self.ruler.model}', so tokens are estimated.")
@@ -112,13 +114,10 @@ class Survey:
             return [str(error)], []
         return [], []
 
-    def _label_counts(self, records: Sequence[Record]) -> dict[str, int]:
-        if self.guess.task == "multi-label":
-            held = label_columns(self.guess.columns, self.labels)
-            places = [(at, label) for at, label in enumerate(self.labels) if label in held]
-            return {label: sum(record.flags[at] == 1 for record in records) for at, label in places}
-        counts = Counter(record.label for record in records)
-        return {label: counts[at] for at, label in enumerate(self.labels)}
+    @property
+    def _task(self) -> HeadTask | None:
+        task = task_named(self.guess.task, self.labels, self.range)
+        return task if isinstance(task, HeadTask) else None
 
     def _unprotected(self, train: Table, test: Table | None) -> list[str]:
         column = likely_unit(train, profiles(train)) if self.private and not self.guess.columns.unit else None
@@ -134,10 +133,7 @@ class Survey:
         ]
 
     def _label_columns(self) -> list[str]:
-        columns = self.guess.columns
-        if self.guess.task == "multi-label":
-            return list(label_columns(columns, self.labels).values())
-        return [columns.label or "label"] if self.guess.task == "classification" else []
+        return [column for _, column in self._task.target_columns(self.guess.columns)] if self._task else []
 
 
 def only_read(table: Table, why: str) -> FileCheck:
@@ -181,7 +177,7 @@ def _duplicates(records: Sequence[Record]) -> tuple[int, int]:
     conflicting = 0
     for record in records:
         earlier = first.setdefault(texts_of(record), record)
-        conflicting += (earlier.label, earlier.flags) != (record.label, record.flags)
+        conflicting += earlier.answer != record.answer
     return len(records) - len(first), conflicting
 
 

@@ -13,6 +13,7 @@ from typing import Any
 from silotune.data.cells import as_text, fold, shown
 from silotune.data.layouts import KNOWN_NAMES
 from silotune.data.readers.arrow import is_saved, parse_parquet, read_hub, read_saved
+from silotune.data.readers.conll import looks_like_conll, parse_conll
 from silotune.data.readers.delimited import parse_delimited
 from silotune.data.readers.folder import read_texts
 from silotune.data.readers.header import SAMPLE_ROWS, Expected
@@ -37,6 +38,7 @@ _FORMATS = {
     ".ndjson": "jsonl",
     ".parquet": "parquet",
     ".txt": "text",
+    **dict.fromkeys((".conll", ".bio", ".iob"), "conll"),
 }
 _UNSUPPORTED = {
     b"\xd0\xcf\x11\xe0": "an old or password-protected Excel or Word document",
@@ -124,7 +126,10 @@ def _read_path(source: str, columns: Columns, limits: Limits) -> Parsed:
         if path.is_dir():
             if is_saved(path):
                 return read_saved(path, source, limits)
-            return read_texts(path, source, columns.encoding, limits)
+            annotated = True if columns.spans or columns.file_format == "brat" else False if _named(columns) else None
+            return read_texts(path, source, columns.encoding, limits, annotated)
+        if columns.file_format == "brat":
+            raise InputError(f"{source} is no folder. Name the one that holds brat's .txt and .ann files.")
         limits.check(source, size=path.stat().st_size)
         with path.open("rb") as file:
             raw = limits.read(file, source)
@@ -156,6 +161,9 @@ def _read_path(source: str, columns: Columns, limits: Limits) -> Parsed:
 
 
 def _parse_text(text: str, source: str, file_format: str | None, columns: Columns) -> Parsed:
+    open_to_it = not (columns.file_format or columns.header or columns.delimiter or columns.label or columns.labels)
+    if file_format == "conll" or (open_to_it and looks_like_conll(text)):
+        return parse_conll(text, declared=file_format == "conll")
     if file_format == "text" and (columns.file_format or not _is_table(text, columns)):
         parsed = Parsed(["text"], notes=[ONE_ROW_A_LINE], detected=[] if columns.file_format else ["file_format"])
         for number, line in enumerate(text.split("\n"), 1):

@@ -24,7 +24,7 @@ class Knowledge:
     def __init__(self, job: SplitJob, longest: int) -> None:
         self.job, self.tokenizer, self.trunk = job, load_tokenizer(job.model), trunk_of(job.model, job.cut)
         self.depth = self.trunk.stop + job.cut.back
-        whole = job.task == "generation" or bool(job.defence.activation_noise)
+        whole = job.traits.generates or bool(job.defence.activation_noise)
         held = range(self.depth if whole else job.cut.front)
         self.layers = Layers(job.model, held, job.compute, ends=True, vocabulary=whole)
         self.public = public_tokens(job.data.public, self.tokenizer)

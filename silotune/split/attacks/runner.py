@@ -70,7 +70,7 @@ def attack(job: SplitJob, rows: Sequence[tuple[Seen, Truth]], searches: int, say
         say(f"Running SIP, the span attack and the key attack on {len(rows)} rows.")
         _read(knowledge, inverter, retrained, rows, card)
         chosen = np.unique(np.linspace(0, len(rows) - 1, min(searches, len(rows))).round().astype(int))
-        last = last_layers(knowledge) if job.task == "generation" and job.defence.trains_trunk and searches else None
+        last = last_layers(knowledge) if job.traits.generates and job.defence.trains_trunk and searches else None
         for done, at in enumerate(chosen, 1):
             say(f"Searching row {done} of {len(chosen)}.")
             for name, guesses in _search(knowledge, retrained or inverter, last, rows[at][0]).items():

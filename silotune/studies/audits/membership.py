@@ -53,7 +53,7 @@ def attack(subject: Subject, pool: Pool, settings: Auditing) -> dict[str | None,
     own = _standardised(raw, pool.holder)
     scores: dict[Attack, np.ndarray] = {"loss": own}
     blind = None
-    if subject.recipe.task == "generation":
+    if subject.recipe.traits.generates:
         blind = _confidence(subject, initial_weights(subject.architecture, 0), pool.units)
         scores["calibrated"], blind = _standardised(raw - blind, pool.holder), _standardised(blind, pool.holder)
     if settings.shadows:
@@ -107,7 +107,9 @@ def _confidence(subject: Subject, weights: Weights, units: Sequence[Unit]) -> np
     if not np.isfinite(total).all():
         raise RunError("The losses of the model, or of a shadow, are not finite. Train it at a lower rate.")
     loss = np.maximum(total / np.maximum(count, 1), 1e-12)
-    return -loss if subject.recipe.task == "generation" else -loss - np.log(-np.expm1(-loss))
+    if subject.recipe.traits.numeric:
+        return -np.log(loss)
+    return -loss if subject.recipe.traits.generates else -loss - np.log(-np.expm1(-loss))
 
 
 def _standardised(values: np.ndarray, holder: np.ndarray) -> np.ndarray:

@@ -42,7 +42,7 @@ def save_apart(audit: Audit, folder: Path) -> None:
 
 
 def _memorization(subject: Subject, settings: Auditing, notes: list[str]) -> dict[str, Any]:
-    if subject.recipe.task != "generation":
+    if not subject.recipe.traits.generates:
         notes.append("A classifier writes no text, so there is no memorization audit.")
         return {}
     watcher().comparing("memorization")

@@ -33,7 +33,7 @@ def train_shadow(subject: Subject, shares: Sequence[Sequence[Unit]], number: int
             if units:
                 plan, labels = _plan(subject, holder, len(units), number, round_), subject.labels(holder)
                 change = train(subject.learner, weights, units, plan, round_, labels)
-                updates.append(Update(change, len(units), [label in labels for label in recipe.labels]))
+                updates.append(Update(change, len(units), [label in labels for label in recipe.outputs]))
         weights = server.apply(weights, mean_update(updates, architecture.head_tensors))
     return weights
 

@@ -10,7 +10,6 @@ from silotune.client_app.dataset import LocalDataset, UnreadableError
 from silotune.data.canaries import PLANTED
 from silotune.data.readers.table import locate
 from silotune.data.record import Example
-from silotune.data.records import supervised
 from silotune.errors import InputError, RefusalError
 from silotune.io.files import load_json, load_toml
 from silotune.privacy.ledger import Ledger
@@ -23,6 +22,7 @@ from silotune.schema.site import Dataset, Site
 from silotune.schema.spec import JobSpec
 from silotune.server_app.folder import RunFolder
 from silotune.server_app.simulation import simulate
+from silotune.tasks import task_of
 from silotune.training.adapter import CHANGES, TENSORS, check_peft_config, load_info, load_weights
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.backbone import load_backbone
@@ -91,8 +91,7 @@ class Subject:
             raise InputError(str(refusal.__context__ or refusal)) from None
 
     def labels(self, holder: Holder) -> list[str]:
-        recipe = self.recipe
-        return list(supervised(holder.dataset, recipe.labels)) if recipe.task == "multi-label" else recipe.labels
+        return task_of(self.recipe).supervised(holder.dataset)
 
     def on_files(self, members: str, others: str) -> "Subject":
         """With these in place of all the sites' files. They are read with the first site's columns."""

@@ -26,9 +26,9 @@ class Stack(Protocol):
         """From the last layer's output to the input of the final linear layer."""
 
 
-def stack_for(model: Any, mean_pooling: bool, fills_masks: bool) -> Stack | None:
+def stack_for(model: Any, mean_pooling: bool, fills_masks: bool, per_token: bool = False) -> Stack | None:
     if model.config.model_type in ENCODERS:
-        return BertStack(model, mean_pooling, fills_masks)
+        return BertStack(model, mean_pooling, fills_masks, per_token)
     if DebertaStack.suits(model.config):
-        return DebertaStack(model, fills_masks)
-    return GeneralStack(model, fills_masks) if GeneralStack.suits(model.config) else None
+        return DebertaStack(model, fills_masks, per_token)
+    return GeneralStack(model, fills_masks or per_token) if GeneralStack.suits(model.config) else None

@@ -65,10 +65,10 @@ ENCODERS = {
 
 
 class BertStack:
-    def __init__(self, model: Any, mean_pooling: bool, fills_masks: bool) -> None:
+    def __init__(self, model: Any, mean_pooling: bool, fills_masks: bool, per_token: bool) -> None:
         self._names = names = ENCODERS[model.config.model_type]
         self._layers = attrgetter(names.layers)(model)
-        self._dense = None if fills_masks else attrgetter(names.dense)(model)
+        self._dense = None if fills_masks or per_token else attrgetter(names.dense)(model)
         steps = names.transform if fills_masks else ()
         self._transform = [attrgetter(step)(model) if isinstance(step, str) else step for step in steps]
         self._embeddings = model.base_model.embeddings

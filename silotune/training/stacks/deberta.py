@@ -9,8 +9,8 @@ from silotune.training.packing import MicroBatch
 
 
 class DebertaStack:
-    def __init__(self, model: Any, fills_masks: bool) -> None:
-        self._model, self._fills_masks = model, fills_masks
+    def __init__(self, model: Any, fills_masks: bool, per_token: bool) -> None:
+        self._model, self._fills_masks, self._per_token = model, fills_masks, per_token
         self._encoder = model.base_model.encoder
         self.depth = len(self._encoder.layer)
 
@@ -39,7 +39,7 @@ class DebertaStack:
     def finish(self, hidden: torch.Tensor) -> torch.Tensor:
         if self._fills_masks:
             return self._model.cls.predictions.transform(hidden)
-        return self._model.pooler(hidden[:, None])
+        return hidden if self._per_token else self._model.pooler(hidden[:, None])
 
     def _attend(self, attention: Any, hidden: torch.Tensor, batch: MicroBatch) -> torch.Tensor:
         def heads(values: torch.Tensor) -> torch.Tensor:

@@ -37,12 +37,12 @@ FAMILIES = {
 
 
 class GeneralStack:
-    def __init__(self, model: Any, fills_masks: bool) -> None:
+    def __init__(self, model: Any, reads_tokens: bool) -> None:
         self._base, self._config = model.base_model, model.config
         self._family = family = FAMILIES[model.config.model_type]
         self._layers, self._norm = getattr(self._base, family.layers), getattr(self._base, family.norm)
         self._head = getattr(model, family.head) if family.head else None
-        self._mean_pooling = bool(family.head) and not fills_masks and model.config.classifier_pooling == "mean"
+        self._mean_pooling = bool(family.head) and not reads_tokens and model.config.classifier_pooling == "mean"
         self._rotary: Any = None if family.positions else self._base.rotary_emb
         self._angles_differ = self._rotary and "layer_type" in inspect.signature(self._rotary.forward).parameters
         self.depth = len(self._layers)

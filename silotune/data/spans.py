@@ -1,0 +1,58 @@
+"""A cell that lists an entity's spans of characters."""
+
+import json
+from bisect import bisect_left
+from collections.abc import Iterable
+from typing import Any
+
+from silotune.data.cells import UnusableRowError, as_text, fold, shown, valid
+from silotune.data.readers.limits import check_nesting
+from silotune.data.record import Span
+
+_SHAPE = 'Write a list such as [{"start": 0, "end": 4, "label": "Name"}] or [[0, 4, "Name"]].'
+_KEYS = (("start", "start_offset", "begin"), ("end", "end_offset"), ("label", "type", "entity_group"))
+
+
+def spans_in(cell: Any, text: str) -> list[tuple[int, int, str]]:
+    """Each with its label, and without the space at its ends."""
+    if isinstance(cell, str):
+        try:
+            cell = json.loads(cell) if cell.strip() else []
+        except ValueError:
+            raise UnusableRowError("the spans are not valid JSON", _SHAPE) from None
+    if cell is not None and not isinstance(cell, list | tuple):
+        raise UnusableRowError("the spans are not a list", _SHAPE)
+    check_nesting(cell)
+    return [span for item in cell or () if (span := _span(item, text))]
+
+
+def without_overlaps(spans: Iterable[Span]) -> tuple[Span, ...]:
+    """In order. A token has one tag, so of spans that overlap the longest is kept."""
+    kept: list[Span] = []
+    for span in sorted(spans, key=lambda span: (span.start - span.end, span)):
+        at = bisect_left(kept, span)
+        if all(other.end <= span.start or span.end <= other.start for other in kept[max(0, at - 1) : at + 1]):
+            kept.insert(at, span)
+    return tuple(kept)
+
+
+def _span(item: Any, text: str) -> tuple[int, int, str] | None:
+    quoted = None
+    if isinstance(item, dict):
+        quoted, item = item.get("text"), [next((item[key] for key in keys if key in item), None) for keys in _KEYS]
+    if not isinstance(item, list | tuple) or len(item) != 3 or not (label := as_text(item[2])):
+        raise UnusableRowError("a span lacks its start, end or label", _SHAPE)
+    start, end = (int(place) if place.isdecimal() and len(place) < 10 else -1 for place in map(as_text, item[:2]))
+    if not 0 <= start < end <= len(text):
+        raise UnusableRowError(
+            f"the span from {shown(as_text(item[0]))} to {shown(as_text(item[1]))} is not within the text",
+            "Count characters from 0, and end a span just after its last one.",
+        )
+    covered = text[start:end]
+    if isinstance(quoted, str) and fold(quoted) != fold(covered):
+        raise UnusableRowError(
+            f"a span covers {shown(covered)}, and not its own {shown(quoted)}",
+            "The text has changed since it was labelled, or the offsets count bytes. Export both again.",
+        )
+    start += len(covered) - len(covered.lstrip())
+    return (start, start + len(covered.strip()), valid(label, "spans")) if covered.strip() else None
