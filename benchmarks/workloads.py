@@ -50,7 +50,7 @@ WORKLOADS = {
         Columns(prompt="{query}", response="{gpt-3.5-turbo}"),
         (),
         {"cpu": 8, "cuda": 64},
-        {"cpu": (1, 2, 4), "cuda": (16, 32, 64)},
+        {"cpu": (2, 4, 8), "cuda": (16, 32, 64)},
     ),
     "sst2": Workload(
         "distilbert/distilroberta-base",
@@ -58,7 +58,7 @@ WORKLOADS = {
         Columns(text="{sentence}", label="label"),
         ("0", "1"),
         {"cpu": 96, "cuda": 1024},
-        {"cpu": (8, 16, 32), "cuda": (256, 512, 1024)},
+        {"cpu": (16, 32, 96), "cuda": (256, 512, 1024)},
     ),
     "dreaddit": Workload(
         "distilbert/distilroberta-base",
@@ -66,6 +66,6 @@ WORKLOADS = {
         Columns(text="{text}", label="label"),
         ("0", "1"),
         {"cpu": 16, "cuda": 256},
-        {"cpu": (2, 4, 8), "cuda": (64, 128, 256)},
+        {"cpu": (4, 8, 16), "cuda": (64, 128, 256)},
     ),
 }

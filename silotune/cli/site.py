@@ -74,7 +74,7 @@ def start(site: SiteFile = _HERE, json_logs: JsonLogs = False) -> None:
 
 @commands.command()
 def status(site: SiteFile = _HERE) -> None:
-    """Exit with 0 if the SuperNode and the worker are running."""
+    """Exit with 0 if the site's worker is running."""
     if not silotune.Hospital(site).is_running():
         raise RunError("The site is not running, or its processes keep ending. Read its log, or start it.")
     print("The site is running.")

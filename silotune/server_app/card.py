@@ -159,7 +159,6 @@ def recalibrated_card(card: str, calibration: Calibration) -> str:
     card = card.replace(CALIBRATING, "")
     if calibration.scale:
         card = re.sub(r"^(?=print\(logits)", CALIBRATING, card, flags=re.MULTILINE)
-        card = card if "import json\n" in card else card.replace("```python\n", "```python\nimport json\n\n")
     before, title, after = re.split(r"(^# .*\n|\Z)", card, maxsplit=1, flags=re.MULTILINE)
     return card if _RECALIBRATED in card else f"{before}{title}\n{_RECALIBRATED}\n{after}"
 
@@ -168,6 +167,4 @@ def merged_card(card: str) -> str:
     """The same card, for the model with the adapter folded in."""
     card = without_peft(card).replace("library_name: peft", "library_name: transformers")
     card = card.replace("from peft import AutoPeftModelFor", "from transformers import AutoModelFor")
-    return (
-        card.replace("AutoPeftModelFor", "AutoModelFor").replace('"adapter"', '"model"').replace('"adapter/', '"model/')
-    )
+    return card.replace("AutoPeftModelFor", "AutoModelFor").replace('"adapter"', '"model"')

@@ -12,15 +12,11 @@ from silotune.training.architecture import Architecture
 
 CALIBRATING = """\
 # The head cannot hold this model's calibration, so it is applied here.
-with open("adapter/calibration.json") as file:
-    calibration = json.load(file)
+import json, pathlib
+calibration = json.loads(pathlib.Path("adapter", "calibration.json").read_text())
 logits = logits * logits.new_tensor(calibration["scale"]) + logits.new_tensor(calibration["shift"])
 """
 _TEMPLATE = """\
-{% if calibrating %}
-import json
-
-{% endif %}
 from peft import AutoPeftModelFor{{ task.model_class }}
 from transformers import AutoTokenizer{{ ", pipeline" if per_token }}
 

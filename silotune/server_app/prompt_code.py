@@ -9,10 +9,6 @@ from silotune.data.prompt import Blank
 from silotune.data.tokens import Encoder
 
 _TEMPLATE = """\
-{% if calibrating %}
-import json
-
-{% endif %}
 import torch
 from peft import PeftModel
 from transformers import {{ auto }}, AutoTokenizer

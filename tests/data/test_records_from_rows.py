@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 
 from silotune.data.readers.table import Table, read_table
 from silotune.data.record import UNSUPERVISED, Record, Turn
-from silotune.data.records import MissingColumnError, supervised, to_records
+from silotune.data.records import MissingColumnError, to_records
 from silotune.errors import InputError
 from silotune.schema.columns import Columns
+from silotune.tasks import task_named
 
 CHAT = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "A"}]
 TURNS = (Turn("user", "Q"), Turn("assistant", "A"))
@@ -84,8 +85,8 @@ def test_multi_label():
     assert [record.flags for record in convert(rows, "multi-label", "ba").records] == [(0, 1), (1, UNSUPERVISED)]
     declared = {"z": "a", "X": "b", "unwanted": "absent"}
     assert convert(rows, "multi-label", "xyz", labels=declared).records[0].flags == (0, UNSUPERVISED, 1)
-    assert supervised(Columns(labels=declared), "xyz") == ["x", "z"]
-    assert supervised(Columns(), "ba") == ["b", "a"]
+    assert task_named("multi-label", "xyz").supervised(Columns(labels=declared)) == ["x", "z"]
+    assert task_named("multi-label", "ba").supervised(Columns()) == ["b", "a"]
     with pytest.raises(InputError, match="'a' holds '2'"):
         convert(column("a", [2]), "multi-label", "a")
 

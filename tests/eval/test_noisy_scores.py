@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from silotune.eval.measures import single_label
 
 from silotune.eval import noisy
 from silotune.eval.evaluator import Evaluator
@@ -11,6 +10,7 @@ from silotune.eval.scorers import load_scorers
 from silotune.eval.scores import score
 from silotune.privacy.plan import Plan
 from silotune.privacy.stream import SecureStream
+from silotune.tasks.classification import single_label
 from tests.training import rig
 
 TASKS = [("bert", "classification"), ("bert", "multi-label"), ("llama", "generation")]

@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 from scipy.special import expit, softmax
-from silotune.eval.measures import multi_label, single_label
 from sklearn import metrics
 
 from silotune.data.partition import spread_over_units
@@ -9,6 +8,8 @@ from silotune.data.record import Record
 from silotune.eval.fairness import by_group, spreads
 from silotune.eval.scores import resample, score
 from silotune.schema.metrics import Figures, Scores
+from silotune.tasks.classification import single_label
+from silotune.tasks.multi_label import multi_label
 
 LABELS = list("abcd")
 
@@ -29,7 +30,7 @@ def test_classification_metrics_equal_those_of_scikit_learn(classes, weighted):
     # Each row of logits occurs twice, so that there are ties.
     logits = np.tile(chance.normal(size=(100, classes)) + np.eye(classes)[truth[:100]], (2, 1)).astype("f")
     weights = chance.integers(4, size=200) if weighted else np.ones(200)
-    ours = {key: value[0] for key, value in classified(truth, logits).figures(weights[None].astype(float)).items()}
+    ours = {key: value[0] for key, value in weighted(classified(truth, logits), weights[None].astype(float)).items()}
     chances, said, options = softmax(logits.astype(float), axis=1), logits.argmax(1), {"sample_weight": weights}
     commonest = np.full(200, np.bincount(truth, weights).argmax())
     assert ours == pytest.approx(

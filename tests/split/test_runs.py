@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from silotune.eval.measures import single_label
 from sklearn.metrics import matthews_corrcoef
 
 import silotune
@@ -20,6 +19,7 @@ from silotune.data.record import Record
 from silotune.split import trainer
 from silotune.split.inference import matthews
 from silotune.split.server import Access
+from silotune.tasks.classification import single_label
 from tests.split.rig import server, write_job
 
 

@@ -7,23 +7,25 @@ import peft
 import torch
 import transformers
 
-from silotune.data.record import Record, Turn
+from silotune.data.record import Record, Span, Turn
 from silotune.schema.columns import Columns
 from silotune.schema.run import AdapterInfo
 from silotune.schema.settings import Compute
 from silotune.schema.spec import Recipe
 from silotune.training.adapter import save_adapter
-from silotune.training.architecture import WORD_CHANGES, Architecture
+from silotune.training.architecture import RANGE_GAIN, WORD_CHANGES, Architecture
 from silotune.training.backbone import Backbone
 from silotune.training.learner import Learner, group_units
 from silotune.training.weights import flatten, initial_weights, unflatten
 from tests import tiny
 
 LABELS = ["low", "mid", "high"]
+RANGE = [10.0, 50.0]
 
 
 def learner(model, task="classification", cache=None, compute=None, isolated=False, **tables):
-    labels = [] if task == "generation" else LABELS
+    labels = [] if task in ("generation", "regression") else LABELS
+    tables |= {"range": RANGE} if task == "regression" else {}
     tables["lora"] = {"rank": 4} | tables.get("lora", {})
     tables.setdefault("privacy", {"mechanism": "none"})
     recipe = Recipe.model_validate({"model": model, "task": task, "labels": labels, **tables})
@@ -55,6 +57,8 @@ def units(learner, sizes=(1, 3, 1, 1, 7, 1, 2), seed=0, pairs=False):
                 "classification": {"label": chance.randrange(3)},
                 "multi-label": {"flags": (chance.randrange(2), -1, chance.randrange(2))},
                 "generation": {"turns": (Turn("user", words()), Turn("assistant", words()))},
+                "regression": {"value": 10.0 + 7 * (len(records) % 6)},
+                "entities": {"spans": (Span(0, 5 + len(records) % 3 * 6, len(records) % 3),)},
             }[learner.recipe.task]
             records.append(Record(len(records), f"{seed}-{unit}", words(), words() if pairs else None, **fields))
     return group_units(learner.architecture.encoder(learner.recipe.training).encode(records))
@@ -78,8 +82,9 @@ def stock_model(learner, folder, **options):
         base = transformers.AutoModelForCausalLM.from_pretrained(learner.recipe.model, **options)
     else:
         pad = learner.architecture.config.pad_token_id
-        base = transformers.AutoModelForSequenceClassification.from_pretrained(
-            learner.recipe.model, num_labels=3, pad_token_id=pad, **options
+        kind = "Token" if learner.recipe.task == "entities" else "Sequence"
+        base = getattr(transformers, f"AutoModelFor{kind}Classification").from_pretrained(
+            learner.recipe.model, num_labels=len(learner.recipe.outputs), pad_token_id=pad, **options
         )
     model = peft.PeftModel.from_pretrained(base, folder, is_trainable=True).eval()
     return model, {slot.name: _parameter(model, slot) for slot in learner.architecture.slots}
@@ -102,6 +107,17 @@ def stock_loss(model, example, prompt=None):
         labels[0, list(example.targets)] = ids[0, list(example.targets)]
         return torch.nn.functional.cross_entropy(model(input_ids=ids).logits[0, :-1], labels[0, 1:])
     logits = model(input_ids=ids, **types).logits[0]
+    windows = [logits, *(model(input_ids=torch.tensor([each.ids])).logits[0] for each in example.more)]
+    if example.tags:
+        tags = torch.tensor([tag for each in example.windows for tag in each.tags])
+        loss = torch.nn.functional.cross_entropy(torch.cat(windows), tags, ignore_index=-1, reduction="sum")
+        return loss / (tags >= 0).sum().sqrt()
+    if example.more:
+        stacked, sharpness = torch.stack(windows), 0.2 if record.value else 4.0
+        stacked = stacked if record.label is None else stacked - stacked.mean(1, keepdim=True)
+        logits = (sharpness * stacked).exp().mean(0).log() / sharpness
+    if record.value:
+        return ((logits[0] - record.value) / 20) ** 2 / 2 / RANGE_GAIN
     if prompt:
         logits = logits[-1 if prompt.mask is None else example.ids.index(prompt.mask), prompt.words]
     if record.flags:

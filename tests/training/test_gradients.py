@@ -5,6 +5,7 @@ import torch
 import transformers
 from opacus import GradSampleModule
 
+from silotune.data.record import Record
 from silotune.training import backbone as backbone_module
 from silotune.training import packing
 from silotune.training.cache import FrozenCache
@@ -13,7 +14,8 @@ from tests.training import rig
 
 CASES = [(family, "classification") for family in tiny.FAMILIES + tiny.OTHERS]
 CASES += [(family, "generation") for family in (*tiny.CAUSAL, "mixtral", "gemma2")]
-CASES += [("bert", "multi-label"), ("llama", "multi-label")]
+CASES += [("bert", "multi-label"), ("llama", "multi-label"), ("roberta", "regression"), ("gpt2", "regression")]
+CASES += [(family, "entities") for family in (*tiny.ENCODERS, "llama", "gpt2", "albert")]
 
 
 @pytest.mark.parametrize(("family", "task"), CASES)
@@ -25,6 +27,48 @@ def test_gradients_equal_the_reference(model_of, tmp_path, device, family, task)
     assert (learner.backbone.stack is not None) == (family in tiny.FAMILIES)
     for learner.isolated in (False, True):
         rig.assert_close(learner, rig.gradients(learner, units), expected, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("family", "task", "tables"),
+    [
+        ("bert", "classification", {}),
+        ("llama", "multi-label", {"lora": {"layers": 1}}),
+        ("distilbert", "regression", {"training": {"mode": "head"}}),
+        ("roberta", "entities", {"lora": {"layers": 1}}),
+        ("bert", "entities", {"training": {"mode": "head"}}),
+        ("albert", "classification", {}),
+    ],
+)
+def test_gradients_of_texts_in_several_windows(model_of, tmp_path, device, family, task, tables):
+    tables = tables | {"training": {"keep": "all", "max_length": 12} | tables.get("training", {})}
+    learner = rig.learner(model_of(family), task, FrozenCache(10), {"device": device}, **tables)
+    units = rig.units(learner)
+    assert max(len(example.more) for unit in units for example in unit) >= 2
+    expected = rig.reference(learner, units, tmp_path)
+    for learner.isolated in (False, True):
+        rig.assert_close(learner, rig.gradients(learner, units), expected, 1e-3)
+
+
+def test_memory_does_not_grow_with_a_note_that_is_read_whole(model_of):
+    learner = rig.learner(model_of("bert"), training={"keep": "all", "max_length": 32})
+    encoder, held = learner.architecture.encoder(learner.recipe.training), {"now": 0, "most": 0}
+
+    class Saved:
+        def __init__(self, tensor):
+            self.tensor, held["now"] = tensor.detach(), held["now"] + tensor.nbytes
+            held["most"] = max(held.values())
+
+        def __del__(self):
+            held["now"] -= self.tensor.nbytes
+
+    def most_saved(words):
+        unit, held["most"] = encoder.encode([Record(0, "a", "mild cough " * words, label=1)]), 0
+        with torch.autograd.graph.saved_tensors_hooks(Saved, lambda saved: saved.tensor):
+            assert len(rig.gradients(learner, [unit])) == 1
+        return held["most"]
+
+    assert 0 < most_saved(1000) <= 1.1 * most_saved(100)
 
 
 @pytest.mark.parametrize("family", tiny.ENCODERS)

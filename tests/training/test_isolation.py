@@ -51,6 +51,8 @@ def test_crafted_weights_break_batched_arithmetic_and_not_isolated(model_of):
         ("distilbert", "classification", {"training": {"mode": "head"}}),
         ("gpt2", "classification", {"lora": {"layers": 1}}),
         ("mistral", "generation", {}),
+        ("bert", "entities", {"training": {"max_length": 16}}),
+        ("roberta", "classification", {"training": {"max_length": 16, "keep": "all"}, "lora": {"rank": 3}}),
     ],
 )
 def test_a_units_gradient_has_the_same_bits_in_any_company(model_of, device, precision, family, task, tables):
@@ -61,6 +63,7 @@ def test_a_units_gradient_has_the_same_bits_in_any_company(model_of, device, pre
         return torch.cat([matrix.clone() for matrix, _ in learner.unit_gradients(crafted, some)])
 
     together = gradients(units)
+    assert learner.backbone.shapes.sizes
     learner.cache = None
     assert together.isfinite().all()
     assert torch.equal(together, torch.cat([gradients([unit]) for unit in units]))
@@ -98,6 +101,28 @@ def test_a_shape_that_rounds_differently_is_left_out(model_of, monkeypatch):
 
     monkeypatch.setattr(lora, "linear", product)
     assert isolated(model_of("bert")).backbone.shapes.sizes == (64, 192)
+
+
+def test_a_frozen_product_that_adds_in_another_order_is_found_in_bf16(model_of, monkeypatch):
+    def product(inputs, weight, bias=None):
+        if len(inputs) != 128 or len(weight) <= 4:
+            return torch.nn.functional.linear(inputs, weight, bias)
+        halves = (x @ w.T for x, w in zip(inputs.float().chunk(2, 1), weight.float().chunk(2, 1), strict=True))
+        return (sum(halves) + (0 if bias is None else bias)).to(inputs)
+
+    for module in (lora, isolation):
+        monkeypatch.setattr(module, "linear", product)
+    sizes = isolated(model_of("bert"), precision="bf16").backbone.shapes.sizes
+    assert sizes
+    assert 128 not in sizes
+
+
+def test_a_kernel_that_lets_a_nan_reach_the_next_token_is_found(model_of, monkeypatch):
+    def product(inputs, *given):
+        return torch.nn.functional.linear(inputs + 0 * inputs.roll(1, 0), *given)
+
+    monkeypatch.setattr(isolation, "linear", product)
+    assert not isolated(model_of("bert")).backbone.shapes.sizes
 
 
 @pytest.mark.parametrize("fault", ["forward", "backward", "activation", "low rank"])

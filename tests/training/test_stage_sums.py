@@ -8,6 +8,7 @@ import torch
 
 from silotune.privacy.plan import Plan
 from silotune.schema.spec import JobSpec
+from silotune.training import stage_sums
 from silotune.training.cache import FrozenCache
 from silotune.training.classifier import Classifier
 from silotune.training.features import Features
@@ -37,19 +38,50 @@ def total(learner, stage, units, clip=CLIP, weights=None):
 
 
 @pytest.mark.parametrize("stage", STAGES)
-@pytest.mark.parametrize("task", ["classification", "multi-label"])
-def test_a_patient_with_many_rows_moves_the_sum_by_one_clipping_norm(model_of, stage, task):
-    learner = staged(model_of("bert"), task, projects=True)
+@pytest.mark.parametrize("task", ["classification", "multi-label", "entities", "regression"])
+@pytest.mark.parametrize("keep", ["start", "all"])
+def test_a_patient_with_many_rows_moves_the_sum_by_one_clipping_norm(model_of, stage, task, keep):
+    learner = staged(model_of("bert"), task, keep == "all", projects=True, keep=keep, max_length=8)
     units, (patient,) = rig.units(learner), rig.units(learner, sizes=[1], seed=1)
     moved = total(learner, stage, [*units, patient * 8]) - total(learner, stage, units)
     assert 0.99 * CLIP < moved.norm() <= 1.001 * CLIP
 
 
+@pytest.mark.parametrize("task", ["classification", "multi-label"])
+def test_a_patient_moves_the_calibrations_sum_by_no_more_than_its_clipping_norm(model_of, task):
+    learner = staged(model_of("bert"), task, isolated=True)
+    units, (patient,) = rig.units(learner), rig.units(learner, sizes=[8], seed=1)
+    for clip, least in ((1.0, 0.2), (CLIP, 0.99 * CLIP)):
+        moved = total(learner, "calibration", [*units, patient], clip) - total(learner, "calibration", units, clip)
+        assert least < moved.norm() <= clip
+
+
+def test_the_head_takes_rows_one_at_a_time_where_their_place_in_a_block_matters(model_of, monkeypatch, caplog):
+    learner, inputs, seen = staged(model_of("bert"), isolated=True), HeadBasis.inputs, []
+
+    def by_place(basis, features):
+        seen.append(len(features))
+        return inputs(basis, features) * (1 + 1e-15 * torch.arange(len(features), dtype=features.dtype)[:, None])
+
+    monkeypatch.setattr(HeadBasis, "inputs", by_place)
+    monkeypatch.setattr(stage_sums, "_isolating", {})
+    total(learner, "head", rig.units(learner))
+    assert set(seen[-16:]) == {1}
+    assert "one at a time" in caplog.text
+
+
 @pytest.mark.parametrize(
-    ("family", "task"), [("bert", "classification"), ("bert", "multi-label"), ("gpt2", "classification")]
+    ("family", "task", "keep"),
+    [
+        ("bert", "classification", "start"),
+        ("bert", "multi-label", "start"),
+        ("gpt2", "classification", "start"),
+        ("bert", "classification", "all"),
+        ("bert", "entities", "start"),
+    ],
 )
-def test_the_heads_sum_is_the_heads_part_of_the_ordinary_gradients(model_of, family, task):
-    learner = staged(model_of(family), task, class_weights={"low": 3.0})
+def test_the_heads_sum_is_the_heads_part_of_the_ordinary_gradients(model_of, family, task, keep):
+    learner = staged(model_of(family), task, class_weights={"low": 3.0}, keep=keep, max_length=12)
     units = rig.units(learner)
     head = total(learner, "head", units, 1e6)
     torch.testing.assert_close(head, total(learner, "adapters", units, 1e6)[-len(head) :], rtol=1e-3, atol=1e-4)
