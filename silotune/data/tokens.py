@@ -112,8 +112,10 @@ class Encoder:
         if self._traits.per_token:
             asked = {"return_special_tokens_mask": True, "return_offsets_mapping": True, "verbose": False}
             batch = self._own([texts[0] for texts in inputs], **asked)
-            parts = zip(records, batch["input_ids"], batch["special_tokens_mask"], batch["offset_mapping"], strict=True)
-            return [tagged(record, ids, special, offsets, self.max_length) for record, ids, special, offsets in parts]
+            tokens = zip(
+                records, batch["input_ids"], batch["special_tokens_mask"], batch["offset_mapping"], strict=True
+            )
+            return [tagged(record, ids, special, offsets, self.max_length) for record, ids, special, offsets in tokens]
         limit = {} if self.keep in ("both", "all") else {"truncation": True, "max_length": self.max_length}
         examples: dict[int, Example] = {}
         # One call takes only single texts or only pairs.

@@ -38,7 +38,7 @@ def cross_fitted(recipe: Recipe, logits: np.ndarray, examples: Sequence[Example]
     task, numbers, parts = head_task(recipe), dict[str, int](), []
     folds = np.array([numbers.setdefault(example.record.unit, len(numbers)) for example in examples]) % _FOLDS
     for fold in np.unique(folds):
-        inside, others = np.flatnonzero(folds == fold), np.flatnonzero(folds != fold)
+        inside, others = np.flatnonzero(folds == fold).tolist(), np.flatnonzero(folds != fold).tolist()
         found = fit_exactly(recipe, logits[others], [examples[at].record for at in others], "validation")
         own = [examples[at] for at in inside]
         parts.append(task.measure(own, calibrated(logits[inside], found), found.thresholds if found else {}))

@@ -20,7 +20,7 @@ def figures(totals: Tallies, labels: Sequence[str], width: float = 1.0) -> Found
     if CONFUSION in totals:
         found |= _cells(np.moveaxis(totals[CONFUSION], 0, -1))
     if FLAGS in totals:
-        found |= _of_flags(*np.moveaxis(totals[FLAGS], -1, 0).copy(), labels=labels)
+        found |= _of_flags(labels, *np.moveaxis(totals[FLAGS], -1, 0).copy())
     if SPANS in totals:
         each, overall = (_of_spans(*np.moveaxis(counts, -1, 0)) for counts in (totals[SPANS], totals[SPANS].sum(1)))
         for metric, values in each.items():
@@ -58,7 +58,7 @@ def _of_classes(right: np.ndarray, wrongly_said: np.ndarray, missed: np.ndarray)
     return found | {metric: _mean(each) for metric, each in _clinical(right, wrongly_said, missed, rest).items()}
 
 
-def _of_flags(tp: np.ndarray, fp: np.ndarray, fn: np.ndarray, tn: np.ndarray, labels: Sequence[str]) -> Found:
+def _of_flags(labels: Sequence[str], tp: np.ndarray, fp: np.ndarray, fn: np.ndarray, tn: np.ndarray) -> Found:
     yes, no, wrong = tp + fn, tn + fp, fp + fn
     both, commonest = (yes > 0) & (no > 0), ratio(np.maximum(yes, no), yes + no)
     each = _clinical(tp, fp, fn, tn) | {

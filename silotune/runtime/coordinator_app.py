@@ -22,7 +22,7 @@ app = ServerApp()
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     # A reply is announced a moment before its content is there. Flower's grid then waits a second, and has no setting.
-    http_grid.pull_objects = partial(pull_objects, initial_backoff=polling.SHORTEST)
+    vars(http_grid)["pull_objects"] = partial(pull_objects, initial_backoff=polling.SHORTEST)
     server_app(cast(Grid, CoordinatorGrid(grid)), context)
 
 

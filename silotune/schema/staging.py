@@ -89,7 +89,7 @@ def _calibration_share(job: dict[str, Any]) -> float:
 
 
 def _traits(job: dict[str, Any]) -> Traits:
-    return traits_of(task if (task := job.get("task")) in get_args(TaskName) else get_args(TaskName)[0])
+    return traits_of(job["task"] if job.get("task") in get_args(TaskName) else get_args(TaskName)[0])
 
 
 def _is_minimal(job: dict[str, Any], tables: dict[str, dict[str, Any]]) -> bool:

@@ -11,6 +11,8 @@ from silotune.tasks.generation import Generation
 from silotune.tasks.multi_label import MultiLabel
 from silotune.tasks.regression import Regression
 
+__all__ = ["HeadTask", "Task", "head_task", "task_named", "task_of"]
+
 _TASKS: dict[str, type[Task]] = {
     task.name: task for task in (Classification, MultiLabel, Generation, Entities, Regression)
 }

@@ -35,7 +35,7 @@ def statistic(recipe: Recipe, logits: np.ndarray, records: Sequence[Record], bin
     """A sum over rows. For yes-or-no labels it is each label's histogram of log-odds, for its negatives and for its
     positives. For more classes it is, at each scale, the likeliest class's probability less whether it is right."""
     finite = np.flatnonzero(np.isfinite(logits).all(1))
-    logits, records = logits[finite].astype(float), [records[at] for at in finite]
+    logits, records = logits[finite].astype(float), [records[at] for at in finite.tolist()]
     if recipe.traits.independent:
         scores, truth = logits, flags_of(records, len(recipe.labels))
     else:
