@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
+from scipy.interpolate import PchipInterpolator
 from scipy.ndimage import convolve1d
 from scipy.special import expit
 
@@ -135,7 +136,7 @@ def _denoised(total: np.ndarray, noise: float, risks: np.ndarray) -> np.ndarray:
 def _threshold(counts: np.ndarray, bounds: np.ndarray, target: Calibrating) -> float | None:
     """The score from which a label is given. None where no score reaches the PPV."""
     scores = np.interp(np.linspace(0, len(bounds) - 1, 8 * len(bounds)), range(len(bounds)), bounds)
-    false, true = (np.interp(scores, bounds, [*side[::-1].cumsum()[::-1], 0.0]) for side in counts)
+    false, true = (PchipInterpolator(bounds, [*side[::-1].cumsum()[::-1], 0.0])(scores) for side in counts)
     if target.sensitivity:
         return float(scores[true >= target.sensitivity * true[0]][-1])
     reached = scores[(true >= 1) & (true >= (target.ppv or 0.0) * (true + false))]

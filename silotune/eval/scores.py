@@ -89,7 +89,7 @@ def to_scores(samples: Mapping[str, np.ndarray], labels: Sequence[str]) -> Score
 def _confusion(samples: Mapping[str, np.ndarray]) -> Confusion | None:
     classes = range(math.isqrt(sum(key.startswith(f"{CONFUSION}/") for key in samples)))
     cells = [[samples[f"{CONFUSION}/{true}/{said}"] for said in classes] for true in classes]
-    if not cells:
+    if not any(cell[0] for row in cells for cell in row):
         return None
     intervals = [[bounds for cell in row if (bounds := interval(cell))] for row in cells]
     counts = [[round(float(cell[0]), 1) for cell in row] for row in cells]

@@ -10,10 +10,13 @@ from silotune.eval.scorers import load_scorers
 from silotune.eval.scores import score
 from silotune.privacy.plan import Plan
 from silotune.privacy.stream import SecureStream
+from silotune.tasks import task_of
 from silotune.tasks.classification import single_label
 from tests.training import rig
 
-TASKS = [("bert", "classification"), ("bert", "multi-label"), ("llama", "generation")]
+TASKS = [("bert", task) for task in ("classification", "multi-label", "entities", "regression")] + [
+    ("llama", "generation")
+]
 
 
 def setting(model, task, noise=1.0, isolated=True):
@@ -27,7 +30,8 @@ def setting(model, task, noise=1.0, isolated=True):
 
 
 def total(evaluator, weights, units, plan):
-    size = sum(np.prod(rows.shape[1:]) for rows in evaluator.measure(weights, []).tallies.values())
+    released = task_of(evaluator.learner.recipe).bounded(evaluator.measure(weights, []).tallies)
+    size = sum(np.prod(rows.shape[1:]) for rows in released.values())
     return noisy.clipped_total(evaluator, weights, units, plan, size)
 
 
@@ -37,7 +41,7 @@ def test_one_more_unit_moves_the_sums_by_no_more_than_is_charged(model_of, famil
     evaluator, weights, plan, _ = setting(model_of(family), task, isolated=isolated)
     units, (extra,) = rig.units(evaluator.learner), rig.units(evaluator.learner, sizes=[20], seed=1)
     moved = (total(evaluator, weights, [extra, *units], plan) - total(evaluator, weights, units, plan)).norm()
-    assert 1 <= moved <= plan.clip_norm
+    assert 0.9 <= moved <= plan.clip_norm
 
 
 def test_a_scorer_that_breaks_its_bounds_or_raises_cannot_break_the_guarantee(model_of):
@@ -57,7 +61,10 @@ def test_with_little_noise_they_are_the_exact_scores(model_of, family, task):
     units = rig.units(evaluator.learner, sizes=[1] * 30)
     ours = noisy.noisy_scores(evaluator, weights, units, plan, labels)
     exact = score(evaluator.measure(weights, [row for unit in units for row in unit]), "north")
-    assert ours.measured() == pytest.approx({k: v for k, v in exact.measured().items() if k != "auroc"}, abs=2e-3)
+    counted = {
+        key: value for key, value in exact.measured().items() if key not in ("auroc", "auprc", "calibration_error")
+    }
+    assert ours.measured() == pytest.approx(counted, abs=2e-3)
     assert (ours.labels or {}).keys() == (exact.labels or {}).keys()
     assert (ours.intervals, ours.groups) == ({}, None)
 

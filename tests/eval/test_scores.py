@@ -6,7 +6,7 @@ from sklearn import metrics
 from silotune.data.partition import spread_over_units
 from silotune.data.record import Record
 from silotune.eval.fairness import by_group, spreads
-from silotune.eval.scores import resample, score
+from silotune.eval.scores import resample, score, weighted
 from silotune.schema.metrics import Figures, Scores
 from silotune.tasks.classification import single_label
 from silotune.tasks.multi_label import multi_label
@@ -23,28 +23,39 @@ def classified(truth, logits, units=None, groups=None):
 
 
 @pytest.mark.parametrize("classes", [2, 4])
-@pytest.mark.parametrize("weighted", [False, True])
-def test_classification_metrics_equal_those_of_scikit_learn(classes, weighted):
+@pytest.mark.parametrize("uneven", [False, True])
+def test_classification_metrics_equal_those_of_scikit_learn(classes, uneven):
     chance = np.random.default_rng(classes)
     truth = chance.integers(classes, size=200)
     # Each row of logits occurs twice, so that there are ties.
     logits = np.tile(chance.normal(size=(100, classes)) + np.eye(classes)[truth[:100]], (2, 1)).astype("f")
-    weights = chance.integers(4, size=200) if weighted else np.ones(200)
+    weights = chance.integers(4, size=200) if uneven else np.ones(200)
     ours = {key: value[0] for key, value in weighted(classified(truth, logits), weights[None].astype(float)).items()}
     chances, said, options = softmax(logits.astype(float), axis=1), logits.argmax(1), {"sample_weight": weights}
     commonest = np.full(200, np.bincount(truth, weights).argmax())
-    assert ours == pytest.approx(
-        {
-            "accuracy": metrics.accuracy_score(truth, said, **options),
-            "macro_f1": metrics.f1_score(truth, said, average="macro", **options),
-            "auroc": metrics.roc_auc_score(
-                truth, chances[:, 1] if classes == 2 else chances, multi_class="ovr", **options
-            ),
-            "loss": metrics.log_loss(truth, chances, **options),
-            "majority_accuracy": metrics.accuracy_score(truth, commonest, **options),
-            "majority_macro_f1": metrics.f1_score(truth, commonest, average="macro", **options),
-        }
-    )
+    theirs = {
+        "accuracy": metrics.accuracy_score(truth, said, **options),
+        "macro_f1": metrics.f1_score(truth, said, average="macro", **options),
+        "auroc": metrics.roc_auc_score(truth, chances[:, 1] if classes == 2 else chances, multi_class="ovr", **options),
+        "loss": metrics.log_loss(truth, chances, **options),
+        "majority_accuracy": metrics.accuracy_score(truth, commonest, **options),
+        "majority_macro_f1": metrics.f1_score(truth, commonest, average="macro", **options),
+    }
+    if classes == 2:
+        theirs |= clinical(truth, said, chances[:, 1], **options)
+    assert {key: ours[key] for key in theirs} == pytest.approx(theirs)
+    cells = [[ours[f"confusion/{true}/{column}"] for column in range(classes)] for true in range(classes)]
+    assert cells == metrics.confusion_matrix(truth, said, **options).tolist()
+
+
+def clinical(truth, said, risks, **options):
+    return {
+        "sensitivity": metrics.recall_score(truth, said, **options),
+        "specificity": metrics.recall_score(truth, said, pos_label=0, **options),
+        "ppv": metrics.precision_score(truth, said, **options),
+        "npv": metrics.precision_score(truth, said, pos_label=0, **options),
+        "auprc": metrics.average_precision_score(truth, risks, **options),
+    }
 
 
 def test_each_label_equals_scikit_learn_on_the_rows_that_have_it():
@@ -57,20 +68,19 @@ def test_each_label_equals_scikit_learn_on_the_rows_that_have_it():
     for column, ours in enumerate(scores.labels.values()):
         rows = flags[:, column] >= 0
         truth, values = flags[rows, column], (logits + flags)[rows, column]
-        assert ours.measured() == pytest.approx(
-            {
-                "macro_f1": metrics.f1_score(truth, values > 0, average="macro"),
-                "accuracy": metrics.accuracy_score(truth, values > 0),
-                "auroc": metrics.roc_auc_score(truth, values),
-            }
-        )
+        theirs = clinical(truth, values > 0, values) | {
+            "macro_f1": metrics.f1_score(truth, values > 0, average="macro"),
+            "accuracy": metrics.accuracy_score(truth, values > 0),
+            "auroc": metrics.roc_auc_score(truth, values),
+        }
+        assert {key: ours.measured()[key] for key in theirs} == pytest.approx(theirs)
     assert scores.auroc == pytest.approx(np.mean([each.auroc for each in scores.labels.values()]))
     assert scores.loss == pytest.approx(metrics.log_loss(flags[flags >= 0], expit(logits + flags)[flags >= 0]))
 
 
 def test_what_the_rows_do_not_define_is_absent_and_not_zero():
     one_class = score(classified([0, 0, 0], [[1, 0, 0]] * 3), "north")
-    assert (one_class.macro_f1, one_class.auroc) == (1.0, None)
+    assert (one_class.macro_f1, one_class.auroc) == (None, None)
     assert score(classified([], np.zeros((0, 2))), "north") == Scores()
     assert score(classified([0, 1], [[1, 0]] * 2, units=["p", "p"]), "north").intervals == {}
     assert score(classified([0, 1], [[np.nan, 0]] * 2), "north").loss is None

@@ -59,7 +59,7 @@ def test_the_cards_code_gives_predicts_answer_from_the_adapter_and_from_the_expo
 def test_the_membership_audit_runs(trained):
     _, folder, _ = trained
     audit = silotune.audit(folder / "run", overrides=['audit.parts=["membership"]', "audit.shadows=2"]).audit
-    assert 0.3 < audit.membership.overall.attacks["shadow"].auc < 0.7
+    assert 0.3 < audit.membership["shadow"].auc < 0.7
 
 
 def test_predict_keeps_ids_and_redacts(trained, command):

@@ -11,6 +11,7 @@ from silotune.data.goldfish import with_fewer_targets
 from silotune.data.record import Example, Record
 from silotune.privacy.plain import PlainPlan
 from silotune.privacy.plan import Plan
+from silotune.tasks.classification import Classification
 from silotune.training.cache import FrozenCache
 from silotune.training.inference import token_losses
 from silotune.training.merging import save_merged
@@ -148,9 +149,9 @@ def test_full_fine_tuning_in_bf16_keeps_its_weights_in_fp32_and_nearly_the_same_
 
 def test_full_fine_tuning_in_bf16_keeps_the_head_in_fp32(model_of, monkeypatch):
     learner = rig.learner(model_of("bert"), compute={"precision": "bf16"}, training={"mode": "full"})
-    types, errors = set(), learner.objective._errors
+    types, errors = set(), Classification.errors
     monkeypatch.setattr(
-        learner.objective, "_errors", lambda logits, rows: types.add(logits.dtype) or errors(logits, rows)
+        Classification, "errors", lambda task, logits, *rest: types.add(logits.dtype) or errors(task, logits, *rest)
     )
     list(learner.unit_gradients(rig.flat(learner), rig.units(learner)))
     assert types == {torch.float32}

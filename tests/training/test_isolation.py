@@ -118,8 +118,8 @@ def test_a_frozen_product_that_adds_in_another_order_is_found_in_bf16(model_of, 
 
 
 def test_a_kernel_that_lets_a_nan_reach_the_next_token_is_found(model_of, monkeypatch):
-    def product(inputs, *given):
-        return torch.nn.functional.linear(inputs + 0 * inputs.roll(1, 0), *given)
+    def product(inputs, *given, **named):
+        return torch.nn.functional.linear(inputs + 0 * inputs.roll(1, 0), *given, **named)
 
     monkeypatch.setattr(isolation, "linear", product)
     assert not isolated(model_of("bert")).backbone.shapes.sizes

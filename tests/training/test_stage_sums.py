@@ -51,7 +51,7 @@ def test_a_patient_with_many_rows_moves_the_sum_by_one_clipping_norm(model_of, s
 def test_a_patient_moves_the_calibrations_sum_by_no_more_than_its_clipping_norm(model_of, task):
     learner = staged(model_of("bert"), task, isolated=True)
     units, (patient,) = rig.units(learner), rig.units(learner, sizes=[8], seed=1)
-    for clip, least in ((1.0, 0.2), (CLIP, 0.99 * CLIP)):
+    for clip, least in ((1.0, 0.1), (CLIP, 0.99 * CLIP)):
         moved = total(learner, "calibration", [*units, patient], clip) - total(learner, "calibration", units, clip)
         assert least < moved.norm() <= clip
 

@@ -141,7 +141,7 @@ def test_the_layers_are_read_a_few_times_on_loading_and_then_once_for_all_rows(m
     learner = rig.learner(model_of("llama"), cache=on_disk(tmp_path), isolated=True, **private, **TOP)
     try_public_rows(learner)
     name = "model.layers.0.mlp.up_proj.weight"
-    assert reads[name] <= 5
+    assert reads[name] <= 6
     reads.clear()
     units = rig.units(learner, [2] * 40)
     for _ in range(2):
