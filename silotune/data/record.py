@@ -62,11 +62,11 @@ class Example:
     targets: tuple[int, ...] = ()
     """Generation: ascending positions in `ids` of the tokens that carry loss. Never position 0."""
     tags: tuple[int, ...] = ()
-    """Entities: each token's row of the head, or `UNTAGGED` where this window does not judge it."""
+    """Entities: each token's row of the head, or `UNTAGGED` unless it begins a word that this window judges."""
     more: tuple["Example", ...] = ()
     """The further windows of a text that is read whole. All of the fields above are those of its first."""
     offsets: Any = None
-    """Entities: an array with the start and end in the text of each token that is judged, over all the windows."""
+    """Entities: an array with the start and end in the text of each word, over all the windows."""
 
     @property
     def windows(self) -> tuple["Example", ...]:

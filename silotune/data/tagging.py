@@ -1,5 +1,7 @@
 """From a record's spans of characters to a tag for each of its tokens."""
 
+import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,18 +10,22 @@ import numpy as np
 from silotune.data.record import UNTAGGED, Example, Record
 from silotune.data.windows import windows
 
+_UNSPACED = re.compile("[\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff]")
+
 
 def tagged(
     record: Record, ids: Sequence[int], special: Sequence[int], offsets: Sequence[tuple[int, int]], max_length: int
 ) -> Example:
-    """Every token that holds a character is tagged in exactly one window. One that overlaps a span is in it."""
+    """A word is judged by its first token, in exactly one window. One that overlaps a span is in it."""
     content, text = [at for at, flag in enumerate(special) if not flag], record.text
-    places = np.array([_trimmed(text, *offsets[at]) for at in content], np.int32).reshape(-1, 2)
-    tags, visible = np.full(len(content), UNTAGGED), np.flatnonzero(places[:, 0] < places[:, 1])
-    tags[visible], places = 0, places[visible]
+    tokens = np.array([_trimmed(text, *offsets[at]) for at in content], np.int32).reshape(-1, 2)
+    visible = np.flatnonzero(tokens[:, 0] < tokens[:, 1])
+    firsts, places = _words(text, tokens[visible])
+    tags, firsts = np.full(len(content), UNTAGGED), visible[firsts]
+    tags[firsts] = 0
     starts, ends = np.ascontiguousarray(places.T)
     for span in record.spans:
-        inside = visible[np.searchsorted(ends, span.start, "right") : np.searchsorted(starts, span.end)]
+        inside = firsts[np.searchsorted(ends, span.start, "right") : np.searchsorted(starts, span.end)]
         tags[inside[:1]], tags[inside[1:]] = 2 * span.label + 1, 2 * span.label + 2
     parts = []
     for positions, own in windows(len(ids), content, max_length):
@@ -29,15 +35,21 @@ def tagged(
     return replace(parts[0], more=tuple(parts[1:]), offsets=places)
 
 
-def word_starts(text: str, offsets: np.ndarray) -> np.ndarray:
-    """The tokens that begin a word, which is a run of letters and digits or any other one token."""
-    starts, reach = [], -1
-    for at, (start, end) in enumerate(offsets.tolist()):
+def _words(text: str, tokens: np.ndarray) -> tuple[list[int], np.ndarray]:
+    """The token that begins each word, and the words' offsets. A word is a run of letters and digits, or one token."""
+    firsts, places, reach = list[int](), list[list[int]](), -1
+    for at, (start, end) in enumerate(tokens.tolist()):
         # A tokenizer of bytes gives several tokens for one character.
-        if not (start < reach or (start == reach and text[start].isalnum() and text[start - 1].isalnum())):
-            starts.append(at)
-        reach = max(reach, end)
-    return np.array(starts, int)
+        if not (start < reach or (start == reach and _joins(text[start - 1]) and _joins(text[start]))):
+            firsts.append(at)
+            places.append([start, end])
+        places[-1][1] = reach = max(reach, end)
+    return firsts, np.array(places, np.int32).reshape(-1, 2)
+
+
+def _joins(character: str) -> bool:
+    """Chinese, Japanese and Thai put no space between words, so there a word can begin at any token."""
+    return unicodedata.category(character)[0] in "LMN" and not _UNSPACED.match(character)
 
 
 def _trimmed(text: str, start: int, end: int) -> tuple[int, int]:

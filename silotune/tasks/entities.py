@@ -9,7 +9,6 @@ import numpy as np
 from silotune.data.cells import Choices, Row, cell_of
 from silotune.data.record import UNTAGGED, Example, Record, Span
 from silotune.data.spans import spans_in, without_overlaps
-from silotune.data.tagging import word_starts
 from silotune.schema.columns import Columns
 from silotune.tasks.base import HeadTask, TargetReader, Thresholds
 from silotune.tasks.measures import SPANS, Measures, Tallies, log_softmax
@@ -17,6 +16,8 @@ from silotune.tasks.prediction import Entity, Prediction
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+_SURE_BEGINNING = 0.95
 
 
 class Entities(HeadTask):
@@ -87,37 +88,37 @@ class Entities(HeadTask):
         return dict.fromkeys(self.labels, probability)
 
     def _found(self, example: Example, logits: np.ndarray, thresholds: Thresholds) -> list[tuple[Span, float]]:
-        """Whole words, each judged by its first token. A threshold is the chance of being in any entity at which a
-        word is as likely to be given a label as not."""
-        offsets, firsts = example.offsets, word_starts(example.record.text, example.offsets)
-        if not len(firsts) or not np.isfinite(logits).all():
+        """A threshold is the chance of being in any entity at which a word is as likely to be given a label as not."""
+        if not len(logits) or not np.isfinite(logits).all():
             return []
-        chances, ends = log_softmax(logits[firsts]), offsets[[*(firsts[1:] - 1), -1], 1]
-        scores = chances.copy()
+        chances, offsets = log_softmax(logits), example.offsets
+        begins, labelled = chances[:, 1::2], np.logaddexp(chances[:, 1::2], chances[:, 2::2])
+        outside = chances[:, 0]
         if thresholds:
             least = np.clip(min(thresholds.values()), 1e-12, 1 - 1e-12)
-            inside = np.logaddexp.reduce(chances[:, 1:], axis=1)
-            scores[:, 0] += np.log(least / (1 - least)) + chances[:, 1:].max(1) - inside
-        tags, found = _likeliest(scores), []
-        for first in np.flatnonzero(tags % 2 == 1).tolist():
-            begin, last = int(tags[first]), first
-            while last + 1 < len(tags) and tags[last + 1] == begin + 1:
-                last += 1
-            chance = np.exp(chances[first : last + 1, begin : begin + 2]).sum(1).mean()
-            found.append((Span(int(offsets[firsts[first], 0]), int(ends[last]), begin // 2), float(chance)))
+            outside = outside + np.log(least / (1 - least)) + labelled.max(1) - np.logaddexp.reduce(labelled, axis=1)
+        labels, found = _likeliest(outside, labelled, begins), []
+        # A model that was trained under noise tells B from I badly, so only a sure B parts two neighbours.
+        sure = (begins - labelled)[np.arange(len(labels)), labels] > np.log(_SURE_BEGINNING)
+        edges = np.flatnonzero(sure | (np.diff(labels, prepend=-2) != 0)).tolist()
+        for first, end in zip(edges, [*edges[1:], len(labels)], strict=True):
+            if (label := int(labels[first])) >= 0:
+                chance = float(np.exp(labelled[first:end, label]).mean())
+                found.append((Span(int(offsets[first, 0]), int(offsets[end - 1, 1]), label), chance))
         return found
 
 
-def _likeliest(scores: np.ndarray) -> np.ndarray:
-    """The best tags in which every entity has a beginning, by Viterbi's algorithm."""
-    count = scores.shape[1]
-    begins, insides = np.arange(1, count, 2), np.arange(2, count, 2)
-    best, before = np.where(np.arange(count) == 0, 0.0, -np.inf), np.zeros(scores.shape, np.int32)
-    for row, own in zip(before, scores, strict=True):
-        row[:] = best.argmax()
-        row[insides] = np.where(best[begins] >= best[insides], begins, insides)
-        best = best[row] + own
-    tags = [int(best.argmax())]
+def _likeliest(outside: np.ndarray, labelled: np.ndarray, begins: np.ndarray) -> np.ndarray:
+    """Each word's label, or -1, by Viterbi's algorithm. Only a word that begins an entity may change the label."""
+    count = labelled.shape[1]
+    best, before = np.append(np.full(count, -np.inf), 0.0), np.zeros((len(outside), count + 1), np.int32)
+    own = np.arange(count)
+    for row, none, some, first in zip(before, outside, labelled, begins, strict=True):
+        kept = np.where(best[:-1] >= best[-1], own, count)
+        staying, changing = best[kept] + some, best.max() + first
+        row[:-1], row[-1] = np.where(staying >= changing, kept, best.argmax()), best.argmax()
+        best = np.append(np.maximum(staying, changing), best.max() + none)
+    path = [int(best.argmax())]
     for row in before[:0:-1]:
-        tags.append(int(row[tags[-1]]))
-    return np.array(tags[::-1])
+        path.append(int(row[path[-1]]))
+    return np.where(np.array(path[::-1]) == count, -1, path[::-1])

@@ -7,6 +7,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 
 from silotune.data.record import Example
 from silotune.data.windows import sharpness
@@ -102,7 +103,7 @@ class Classifier:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Each row's gradient by the basis's `matrix`, as the two factors of an outer product."""
         inputs = self.basis.inputs(features)
-        logits = self._logits(inputs @ matrix.T, features)
+        logits = self._logits(_aligned_product(inputs, matrix), features)
         errors = self._task.errors(logits, examples, self._label_weights)
         return errors * self._own.slope(logits) if self._own else errors, inputs
 
@@ -185,3 +186,9 @@ class Classifier:
     def _in_fp32(self) -> torch.autocast:
         """Also under mixed precision, where taking away the common direction would leave mostly rounding."""
         return torch.autocast(self._backbone.device.type, enabled=False)
+
+
+def _aligned_product(inputs: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    """With a bias the rows have an odd width, and some kernels then round each by where it starts in memory."""
+    wider, more = -matrix.shape[1] % 8, -len(matrix) % 8
+    return (pad(inputs, (0, wider)) @ pad(matrix, (0, wider, 0, more)).T)[:, : len(matrix)].contiguous()

@@ -73,8 +73,10 @@ def public_row(backbone: "Backbone", length: int) -> Example:
     ids, prompt = random.Random(length).choices(tokens, k=length), backbone.architecture.prompt
     if prompt and prompt.mask is not None:
         ids[-1] = prompt.mask
-    record = Record(length, str(length), label=0, flags=(1,) * backbone.architecture.labels)
-    targets = () if backbone.architecture.head else tuple(range(1, length))
+    architecture = backbone.architecture
+    label, value = 0 if architecture.traits.exclusive else None, max(architecture.range, default=0.0)
+    record = Record(length, str(length), label=label, flags=(1,) * architecture.labels, value=value)
+    targets = () if architecture.head else tuple(range(1, length))
     return Example(record, tuple(ids), targets=targets, tags=(1,) * length)
 
 

@@ -43,7 +43,7 @@ HEAD_WEIGHT = 0.2**0.5
 _ADAPTER_WEIGHT, _A_WEIGHT = 0.8**0.5, 0.3
 # With two classes, clipping most gradients would give the units that are right as much say as those that are wrong.
 _OF_TWO_CLASSES = 0.25
-_CLIP_NORM = 0.5
+_CLIP_NORM, _FOR_TOKENS = 0.5, 0.3
 _NUMBERS_AT_ONCE = 2**20
 _BLOCK = 192
 """Rows in one call of the head's arithmetic. Every common tile size divides it."""
@@ -60,7 +60,7 @@ def clip_norm(recipe: Recipe, stage: Stage) -> float:
     if stage in ("centre", "calibration"):
         return 1.0
     own = "clip_norm" in recipe.privacy.model_fields_set or recipe.traits.generates
-    return recipe.privacy.clip_norm if own else _CLIP_NORM
+    return recipe.privacy.clip_norm if own else _FOR_TOKENS if recipe.traits.per_token else _CLIP_NORM
 
 
 def has_two_classes(recipe: Recipe) -> bool:

@@ -15,12 +15,12 @@ from silotune.training.head_basis import Centre
 from silotune.training.lora import RowGradients
 from silotune.training.packing import MicroBatch
 
-ENTITY_WEIGHT = 3.0
+ENTITY_WEIGHT = 2.0
 """Where units are clipped, the weight of a token inside an entity. Otherwise the many outside take all the norm."""
 
 
 class Tagger(Classifier):
-    """A text's loss is the sum over its tokens, divided by the root of their number."""
+    """A text's loss is the sum over its words, divided by the root of their number."""
 
     def __init__(self, backbone: Backbone, recipe: Recipe, centre: Centre | None = None) -> None:
         super().__init__(backbone, recipe, centre)

@@ -93,7 +93,8 @@ def test_a_real_site_trains_and_scores_without_reading_the_model_for_each_step(m
     with keeping_data():
         at_a_real_site(tmp_path, model_of("llama"), {"policy": {"evaluation": "noisy"}}, **job)
     assert json.loads((tmp_path / "run/summary.json").read_text())["status"] == "completed"
-    assert 0 < reads[LOWEST] <= 9
+    # Besides loading, it is read once before each charge, to see that it still can be.
+    assert 0 < reads[LOWEST] <= 15
 
 
 def charges(folder):

@@ -15,6 +15,8 @@ from contextlib import chdir, suppress
 from pathlib import Path
 from unittest import mock
 
+import torch
+
 import silotune
 from silotune.runtime.control import Control, FlowerRun, Node
 from tests import jobs, tiny
@@ -245,4 +247,5 @@ def main():
 
 
 if __name__ == "__main__":
+    torch.cpu._is_avx512_bf16_supported = torch.cpu._is_amx_tile_supported = lambda: False
     main()

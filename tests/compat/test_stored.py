@@ -33,8 +33,9 @@ UNSET_KEY = pytest.mark.xfail(strict=True, reason="a run's job.toml omits unset 
 
 @pytest.fixture(autouse=True)
 def on_the_cpu(monkeypatch):
-    """As the release ran, since another device rounds in another way."""
-    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    """As the release ran: another device rounds in another way, and in bf16 so does another shape of pass."""
+    for name in ("cuda.is_available", "cpu._is_avx512_bf16_supported", "cpu._is_amx_tile_supported"):
+        monkeypatch.setattr(f"torch.{name}", lambda: False)
 
 
 @pytest.fixture
@@ -54,7 +55,8 @@ def leaves(value, path=""):
 def assert_holds(now, released, tolerance=1e-6):
     """Every released value is there and the same. A table may have gained keys."""
     now, released = leaves(now), leaves(released)
-    assert {path: now.get(path, "missing") for path in released} == pytest.approx(released, abs=tolerance)
+    pairs = {path: (now.get(path, "missing"), was) for path, was in released.items()}
+    assert {path: pair for path, pair in pairs.items() if pair[0] != pytest.approx(pair[1], abs=tolerance)} == {}
 
 
 def dump(model):
@@ -119,9 +121,9 @@ def read_json(path):
 def test_a_finished_run_opens_whole(release, name):
     folder, seen = release.restore("finished", name), release.seen["runs"][name]
     run = folder / "run"
+    assert_holds({site: site_view(run / "sites" / site) for site in seen["sites"]}, seen["sites"])
     assert_holds(dump(silotune.run(folder / "job.toml", out=run, resume=True).summary), seen["summary"])
     assert_holds(predictions(release, run), seen["predictions"], 1e-4)
-    assert_holds({site: site_view(run / "sites" / site) for site in seen["sites"]}, seen["sites"])
 
 
 @pytest.mark.parametrize("name", ["dp-sgd", "generation"])

@@ -8,6 +8,7 @@ import pytest
 from flwr.clientapp import ClientApp
 from flwr.serverapp import ServerApp
 
+from silotune.runtime.app_folder import COORDINATOR_APP, SERVER_APP
 from tests.compat import surface
 
 RELEASED = json.loads(surface.SNAPSHOT.read_text())
@@ -97,7 +98,11 @@ def test_files_keep_their_keys_and_values():
 
 
 def test_flower_apps_keep_their_components_and_run_config():
-    assert broken("flower_apps", lambda was, now: was.items() <= now.items()) == {}
+    def keeps(was, now):
+        """A new coordinator names a wrapper, which runs the released ServerApp."""
+        return was.items() <= (now | {"serverapp": now["serverapp"].replace(COORDINATOR_APP, SERVER_APP)}).items()
+
+    assert broken("flower_apps", keeps) == {}
 
 
 @pytest.mark.parametrize(("component", "kind"), [("serverapp", ServerApp), ("clientapp", ClientApp)])

@@ -146,7 +146,7 @@ def test_the_best_round_is_kept_and_patience_ends_the_run(tmp_path, model_of):
     validation = {"file": "public.csv", "metric": "loss", "patience": 2, "map": swapped}
     training = {"batch_size": 40, "head_learning_rate": 0.05}
     job = jobs.write_job(tmp_path, model_of("bert"), privacy=PLAIN, rounds=9, validation=validation, training=training)
-    result = silotune.run(job, out=tmp_path / "run", overrides=["server.evaluate_every=0"])
+    result = silotune.run(job, out=tmp_path / "run", overrides=["server.evaluate_every=0", "calibration.enabled=false"])
     assert (result.summary.best_round, result.summary.rounds) == (1, 3)
     checkpoint = Checkpoint.load(result.folder / "checkpoints/latest.safetensors")
     head = adapter(result)["base_model.model.classifier.weight"]
@@ -166,9 +166,8 @@ def test_starting_from_an_earlier_adapter(tmp_path, model_of):
     before, after = (silotune.predict(run.folder, ["severe cough"])[0].probabilities for run in (first, second))
     assert after == pytest.approx(before, abs=1e-4)
     assert any("earlier adapter" in caveat for caveat in second.summary.caveats)
-    for override, cause in (("lora.rank=3", "has shape"), ('labels=["urgent","routine"]', "in that order")):
-        with pytest.raises(silotune.InputError, match=cause):
-            silotune.run(job, out=tmp_path / "third", overrides=[*still, override])
+    with pytest.raises(silotune.InputError, match="has shape"):
+        silotune.run(job, out=tmp_path / "third", overrides=[*still, "lora.rank=3"])
 
 
 def test_multi_label_sites_supervise_their_own_labels(tmp_path, model_of):

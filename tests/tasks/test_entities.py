@@ -128,6 +128,16 @@ def test_the_true_tags_give_back_the_spans_over_any_number_of_windows(family):
     assert said.redacted == "[Name],\nof [Place] has a cough. " * 20
 
 
+@pytest.mark.parametrize(
+    ("second", "redacted"),
+    [([0, 0.8, 0.2, 0, 0], "[Name]"), ([0, 0.99, 0.01, 0, 0], "[Name] [Name]"), ([0, 0, 0.4, 0.05, 0.55], "[Name]")],
+)
+def test_only_a_sure_beginning_parts_an_entity(second, redacted):
+    (example,) = Encoder(tiny.tokenizer("bert"), "entities", 24).encode([Record(0, "a", "the man")])
+    logits = np.log(np.array([[0.05, 0.3, 0.65, 0, 0], second]) + 1e-6)
+    assert TASK.predict(example, logits, {}).redacted == redacted
+
+
 def test_a_lower_threshold_finds_more():
     (example,) = Encoder(tiny.tokenizer("bert"), "entities", 24).encode([Record(0, "a", "the man")])
     logits = np.log([[0.96, 0.01, 0.01, 0.01, 0.01], [0.7, 0.2, 0.001, 0.098, 0.001]])
