@@ -20,8 +20,8 @@ def tagged(
     content, text = [at for at, flag in enumerate(special) if not flag], record.text
     tokens = np.array([_trimmed(text, *offsets[at]) for at in content], np.int32).reshape(-1, 2)
     visible = np.flatnonzero(tokens[:, 0] < tokens[:, 1])
-    firsts, places = _words(text, tokens[visible])
-    tags, firsts = np.full(len(content), UNTAGGED), visible[firsts]
+    words, places = _words(text, tokens[visible])
+    tags, firsts = np.full(len(content), UNTAGGED), visible[words]
     tags[firsts] = 0
     starts, ends = np.ascontiguousarray(places.T)
     for span in record.spans:
