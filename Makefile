@@ -3,9 +3,9 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 
 # The tests of single parts. Those that play whole runs or start servers are left to `make test`.
-QUICK := $(addprefix tests/,io schema data privacy eval test_docs.py training/test_trainer.py \
-	training/test_stage_sums.py strategies/test_lowrank.py strategies/test_private_mean.py split/test_guard.py \
-	tasks/test_entities.py tasks/test_targets.py client_app/test_site.py) --ignore tests/eval/test_report.py
+QUICK := $(addprefix tests/,io schema data privacy training eval client_app tasks test_docs.py \
+	strategies/test_lowrank.py strategies/test_private_mean.py split/test_guard.py) \
+	--ignore tests/training/test_adapter.py --ignore tests/eval/test_report.py --ignore tests/tasks/test_runs.py
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-quick test-faults test-release lint docs

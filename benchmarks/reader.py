@@ -22,7 +22,7 @@ from silotune.schema.columns import Columns
 
 KEYS = {"text": "{note}", "label": "outcome", "unit": "patient_id"}
 HEADER = ("patient_id", "note", "outcome")
-CASES = ("csv", "csv.gz", "jsonl", "json", "parquet", "xlsx", "check")
+CASES = ("csv", "csv.gz", "jsonl", "json", "parquet", "xlsx", "check", "join")
 
 
 def notes(data_root: Path | None, scratch: Path) -> list[str]:
@@ -38,7 +38,14 @@ def rows(texts: list[str], count: int) -> Iterator[tuple[str, str, str]]:
 
 
 def write(path: Path, table: Iterator[tuple[str, str, str]]) -> None:
-    if path.suffix == ".xlsx":
+    if path.suffix == ".join":
+        numbered = list(enumerate(table))
+        notes = [("note_id", *HEADER[:2]), *((n, patient, note) for n, (patient, note, _) in numbered)]
+        outcomes = [("note_id", "outcome"), *((n, outcome) for n, (*_, outcome) in reversed(numbered))]
+        for place, lines in ((path, notes), (path.with_suffix(".outcomes"), outcomes)):
+            with place.open("w", encoding="utf-8", newline="") as opened:
+                csv.writer(opened).writerows(lines)
+    elif path.suffix == ".xlsx":
         import openpyxl
 
         workbook = openpyxl.Workbook(write_only=True)
@@ -52,8 +59,8 @@ def write(path: Path, table: Iterator[tuple[str, str, str]]) -> None:
 
         pyarrow.parquet.write_table(pyarrow.table(list(zip(*table, strict=True)), names=HEADER), path)
     elif path.suffix in (".json", ".jsonl"):
-        lines = (json.dumps(dict(zip(HEADER, row, strict=True))) for row in table)
-        path.write_text("\n".join(lines) if path.suffix == ".jsonl" else "[" + ",\n".join(lines) + "]")
+        objects = (json.dumps(dict(zip(HEADER, row, strict=True))) for row in table)
+        path.write_text("\n".join(objects) if path.suffix == ".jsonl" else "[" + ",\n".join(objects) + "]")
     else:
         options: dict[str, Any] = {"encoding": "utf-8", "newline": ""}
         with gzip.open(path, "wt", 1, **options) if path.suffix == ".gz" else path.open("w", **options) as file:
@@ -68,9 +75,13 @@ def linux(file: str, pattern: str) -> str:
 def measure(case: str, path: str) -> None:
     """In a process of its own, so that the peak of memory is this file's alone. Imports are not counted."""
     import openpyxl  # noqa: F401
+    import pyarrow.acero
     import pyarrow.parquet  # noqa: F401
 
     check, columns = silotune.check, Columns(**KEYS)
+    if case == "join":
+        join = {"file": str(Path(path).with_suffix(".outcomes")), "on": "note_id"}
+        columns = Columns.model_validate(KEYS | {"label": "joined.outcome", "join": join})
     before, began = int(linux("self/status", r"VmRSS:\s*(\d+)")), time.process_time()
     if case == "check":
         records = check(path, columns=KEYS).records

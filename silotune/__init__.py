@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from silotune.api.calibrating import calibrate
     from silotune.api.checking import check, check_job
     from silotune.api.comparing import CompareResult, compare
+    from silotune.api.counting import StatsResult, stats
     from silotune.api.evaluating import evaluate
     from silotune.api.exporting import export
     from silotune.api.federation import Federation
@@ -54,6 +55,7 @@ __all__ = [
     "RunResult",
     "SilotuneError",
     "SplitResult",
+    "StatsResult",
     "Watcher",
     "app",
     "audit",
@@ -73,12 +75,14 @@ __all__ = [
     "split_predict",
     "split_serve",
     "split_train",
+    "stats",
 ]
 
 _HOMES = {
     "api.auditing": ("AuditResult", "audit"),
     "api.checking": ("check", "check_job"),
     "api.comparing": ("CompareResult", "compare"),
+    "api.counting": ("StatsResult", "stats"),
     "api.evaluating": ("evaluate",),
     "api.exporting": ("export",),
     "api.federation": ("Federation",),

@@ -8,22 +8,15 @@ from typing import Any
 
 from silotune.api.model_lock import model_lock
 from silotune.data import advice
-from silotune.data.inspect.guess import (
-    Guess,
-    NoGuessError,
-    guess,
-    in_order,
-    label_counts,
-    merge_spellings,
-    open_table,
-    settings_of,
-)
+from silotune.data.inspect.guess import Guess, NoGuessError, guess
+from silotune.data.inspect.labels import in_order, label_counts, merge_spellings
 from silotune.data.inspect.lengths import Ruler
+from silotune.data.inspect.opening import open_table, settings_of
 from silotune.data.inspect.profile import profiles
 from silotune.data.inspect.survey import Survey, only_read
 from silotune.data.layouts import with_documents, with_layout
 from silotune.data.readers.limits import UNLIMITED
-from silotune.data.readers.table import Table, locate, read_table
+from silotune.data.readers.table import Table, locate, located, read_table
 from silotune.errors import InputError
 from silotune.io.files import full_path, load_toml, read_toml
 from silotune.schema.columns import Columns
@@ -101,8 +94,7 @@ def _of_job(job: Job) -> Iterator[tuple[str, FileCheck]]:
         if site.train:
             yield f"sites.{name}", surveyed(site.over(job.data), site.train, site.test)
     if public := job.validation:
-        own = Columns(unit=public.unit or "", unit_pattern=public.unit_pattern or "", group=public.group or "")
-        yield "validation", surveyed(own.over(public.over(job.data)), public.file, None, private=False)
+        yield "validation", surveyed(public.columns(job.data), public.file, None, private=False)
 
 
 def _of_split_learning(path: Path, data_root: str | Path | None, overrides: Sequence[str]) -> FileCheck:
@@ -119,7 +111,7 @@ def _of_split_learning(path: Path, data_root: str | Path | None, overrides: Sequ
 def _of_site(site: Site, folder: Path) -> Iterator[tuple[str, FileCheck]]:
     model = site.model_source(site.policy.models[0], folder) if site.policy.models else None
     for name, dataset in site.datasets.items():
-        columns = dataset.over(Columns())
+        columns = located(dataset, folder)
         task = columns.mapped_task()
         if task is None:
             raise InputError(

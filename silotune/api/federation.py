@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
@@ -20,7 +21,11 @@ from silotune.runtime.control import Control, Node, key_bytes
 from silotune.runtime.pruning import prune
 from silotune.schema.deployment import Answers, Card
 from silotune.schema.run import Summary
-from silotune.server_app.jobs import load_job
+from silotune.schema.spec import SHORT
+from silotune.server_app.jobs import at_real_sites, load_job
+
+if TYPE_CHECKING:
+    from silotune.api.counting import StatsResult
 
 
 @dataclass(frozen=True)
@@ -82,6 +87,28 @@ class Federation:
     def ask(self, job: str | Path, *, data_root: str | Path | None = None, overrides: Sequence[str] = ()) -> Answers:
         """Whether each site would accept the job. Nothing is spent, and the job is listed there for approval."""
         return self._submissions.ask(load_job(job, data_root, overrides))
+
+    def stats(
+        self,
+        job: str | Path,
+        *,
+        epsilon: float | None = None,
+        data_root: str | Path | None = None,
+        overrides: Sequence[str] = (),
+        out: str | Path | None = None,
+        watcher: Watcher | None = None,
+    ) -> "StatsResult":
+        """Noisy counts of the labels, usable rows and lengths at the real sites. It waits for their approval, and each
+        is charged `epsilon`."""
+        from silotune.api.counting import saved, stats_folder
+        from silotune.server_app.stats import EPSILON, counting_spec, stats_job
+
+        counted = stats_job(at_real_sites(load_job(job, data_root, overrides)), EPSILON if epsilon is None else epsilon)
+        folder = stats_folder(out, Path(job).stem)
+        if watcher:
+            digest = counting_spec(counted.spec()).digest[:SHORT]
+            watcher.waiting(f"Asking the sites for the statistics {digest}. This waits until each has approved them.")
+        return saved(self._submissions.stats(counted), folder)
 
     def submit(
         self,

@@ -1,6 +1,6 @@
 """A hospital's side of a real federation. Whatever needs PyTorch is imported late, so that a health check is quick."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from silotune.deploy.review import JobRequest, Statement
     from silotune.privacy.approvals import Approvals
     from silotune.privacy.outbound_log import OutboundLog
+
+_MOST_TRIED = 3
 
 
 def _site_file(site: str | Path) -> Path:
@@ -107,14 +109,28 @@ class Hospital:
     def is_running(self) -> bool:
         return node.is_running(self.site, self.folder)
 
+    @model_lock()
     def jobs(self, digest: str | None = None) -> list["JobRequest"]:
+        """Every job that was asked, or one. That one, or the newest few that wait, are tried on the site's own data."""
         from silotune.deploy.review import job_request
 
         found = [self._approvals.find(digest)] if digest else self._approvals.all()
-        return [job_request(each, self.site, self._outbound) for each in found]
+        tried = [each.digest for each in found if digest or each.state == "waiting"][-_MOST_TRIED:]
+        return [
+            job_request(each, self.site, self._outbound, self.folder if each.digest in tried else None)
+            for each in found
+        ]
 
-    def approve(self, digest: str) -> None:
-        """For one run, with its resumptions."""
+    def approve(self, digest: str, *, confirm: bool | Callable[["JobRequest"], bool] = False) -> None:
+        """Permit one run, with its resumptions. A job that would waste the budget, or take most of what is left, raises
+        `InputError` unless `confirm` is true, or is a function that returns true for it."""
+        if confirm is not True:
+            (request,) = self.jobs(digest)
+            if request.concerns and not (confirm and confirm(request)):
+                raise InputError(
+                    f"The job is not approved. {' '.join(request.concerns)} `silotune site jobs {digest}` says more. "
+                    "To approve it all the same, add --confirm."
+                )
         self._approvals.approve(self._approvals.find(digest))
 
     def reject(self, digest: str) -> None:

@@ -22,6 +22,7 @@ from silotune.schema.messages import Event
 from silotune.schema.run import ServerNoise, SharedRecords, StagePlan
 from silotune.schema.settings import Stage
 from silotune.server_app.jobs import load_job
+from silotune.server_app.prospects import Prospects, in_words, prospects
 from silotune.server_app.setup import Setup, prepare
 from silotune.tasks import task_of
 from silotune.training.architecture import Architecture
@@ -62,6 +63,7 @@ class JobPlan(Strict):
     stages: dict[Stage, StagePlan] = {}
     notes: list[str] = []
     """What was chosen, and whom the guarantee trusts."""
+    prospects: Prospects | None = None
 
 
 @model_lock()
@@ -94,6 +96,8 @@ def plan(job: str | Path, *, data_root: str | Path | None = None, overrides: Seq
     if mechanism_of(setup.job).trusts_server:
         noise = server_noise(server_plan(setup.spec, setup.accounts.values()), size)
         warnings += _drowned(noise, setup.job.rounds)
+    expected = prospects(setup)
+    said, doubts = in_words(expected, setup)
     return JobPlan(
         model=setup.job.model,
         rounds=setup.job.rounds,
@@ -101,8 +105,9 @@ def plan(job: str | Path, *, data_root: str | Path | None = None, overrides: Seq
         sites=sites,
         shared_records=setup.shared_records,
         stages=stages,
-        notes=_stage_notes(setup, stages) + _sharing_notes(setup),
-        warnings=warnings + setup.cut,
+        notes=_stage_notes(setup, stages) + _sharing_notes(setup) + said,
+        warnings=warnings + setup.cut + doubts,
+        prospects=expected,
         server_noise=noise,
     )
 

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from silotune.api.model_lock import model_lock
-from silotune.data.cells import Choices, UnusableRowError, listed, shown, text_of, valid
+from silotune.data.cells import Names, UnusableRowError, listed, shown, text_of, valid
 from silotune.data.inspect.lengths import Ruler
 from silotune.data.readers.table import locate, read_table
 from silotune.data.record import Example, Record, Turn
@@ -135,7 +135,7 @@ def read_inputs(
     columns, recipe = given.over(info.columns), info.recipe
     table = read_table(source, columns)
     for column in keep:
-        if not Choices(table.columns).find(column):
+        if not Names(table.columns).holds(column):
             raise InputError(f"{source} has no column {shown(column)} to keep. Choose from {listed(table.columns)}.")
     records = to_records(table, columns, recipe.task, recipe.labels, strict=True, labelled=False).records
     try:

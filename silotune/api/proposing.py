@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_args
 
+from silotune.api.model_lock import model_lock
 from silotune.data.advice import toml_value
-from silotune.data.inspect.guess import settings_of
-from silotune.data.inspect.pairing import pair_files
+from silotune.data.inspect.opening import settings_of
+from silotune.data.inspect.outcomes import sites_of
+from silotune.data.inspect.pairing import is_named_as_held_out
 from silotune.data.inspect.proposal import Proposal, ProposedSite, propose
 from silotune.data.readers.table import locate
 from silotune.errors import InputError
@@ -16,6 +18,7 @@ from silotune.io.decoding import is_valid
 from silotune.io.files import full_path
 from silotune.schema.columns import Columns
 from silotune.schema.job import MAX_SITES
+from silotune.schema.spec import Recipe
 from silotune.schema.tasks import TaskName, traits_of
 
 _ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -47,7 +50,8 @@ def init(
     task: TaskName | None = None,
     model: str | None = None,
 ) -> InitResult:
-    """Write a job file with a site for each training file. A name like north-test.csv marks a held-out file.
+    """Write a job file with a site for each training file. A name like north-test.csv marks a held-out file, and a
+    file with no texts is joined to the notes whose key it has.
 
     `columns` holds keys of `[data]`, and the others are guessed; `{"unit": ""}` protects rows. `out` must be new.
     """
@@ -58,10 +62,16 @@ def init(
         raise InputError(f"{out} exists already. Choose another --out, or remove it.")
     if not out.parent.is_dir():
         raise InputError(f"The folder {out.parent} does not exist. Create it first.")
-    sites = pair_files([locate(str(file), Path.cwd()) for file in files])
+    keys, outcomes = dict(columns or {}), None
+    if isinstance(join := keys.get("join"), dict) and join.keys() == {"file"}:
+        outcomes = locate(str(keys.pop("join")["file"]), Path.cwd())
+    given = settings_of(keys)
+    sites = sites_of([locate(str(file), Path.cwd()) for file in files], given, outcomes)
     if len(sites) > MAX_SITES:
         raise InputError(f"These files make {len(sites):,} sites, above the limit of {MAX_SITES:,}. Give fewer.")
-    proposal = propose(sites, settings_of(columns), task, without_unit=(columns or {}).get("unit") == "")
+    proposal = propose(sites, given, task, without_unit=keys.get("unit") == "")
+    if model:
+        _check_model(proposal, model)
     if model and Path(model).is_dir():
         model = _from(out.parent, str(full_path(model)))
     text = "\n".join(_lines(proposal, model, out.parent, task_given=task is not None)) + "\n"
@@ -73,6 +83,18 @@ def init(
     except OSError as error:
         raise InputError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None
     return InitResult(out, list(_guesses(proposal, task_given=task is not None)), list(_warnings(proposal)))
+
+
+def _check_model(proposal: Proposal, model: str) -> None:
+    """As `plan` would. Only this needs PyTorch."""
+    from silotune.training.architecture import Architecture
+    from silotune.training.weights import initial_weights
+
+    recipe = Recipe(model=model, task=proposal.task, labels=proposal.labels, range=proposal.range)
+    with model_lock():
+        architecture = Architecture.of(recipe)
+        architecture.encoder(recipe.training)
+        initial_weights(architecture, 0)
 
 
 def _lines(proposal: Proposal, model: str | None, folder: Path, *, task_given: bool) -> Iterator[str]:
@@ -95,7 +117,7 @@ def _lines(proposal: Proposal, model: str | None, folder: Path, *, task_given: b
 
     common = _common(proposal)
     yield "\n[data]"
-    yield from _keys(proposal.sites[0], common)
+    yield from _keys(proposal.sites[0], common, folder)
     if not any(site.guess.columns.unit for site in proposal.sites):
         yield from _comment("Each row is protected on its own. If a patient can have several, name their id:")
         yield '# unit = "patient_id"'
@@ -119,14 +141,15 @@ def _lines(proposal: Proposal, model: str | None, folder: Path, *, task_given: b
             yield f"test = {toml_value(_from(folder, site.files.test))}"
         yield from _comment("The privacy budget: smaller protects more, and learns less. This one is only a start.")
         yield f"epsilon = {_EPSILON}"
-        yield from _keys(site, {key: value for key, value in _settings(site).items() if key not in common})
+        yield from _keys(site, {key: value for key, value in _settings(site).items() if key not in common}, folder)
 
 
-def _keys(site: ProposedSite, settings: Mapping[str, Any]) -> Iterator[str]:
+def _keys(site: ProposedSite, settings: Mapping[str, Any], folder: Path) -> Iterator[str]:
     for key, value in settings.items():
         if reason := site.guess.reasons.get(key):
             yield from _comment(f"Guessed: {reason}.")
-        yield f"{key} = {toml_value(value)}"
+        placed = {"file": _from(folder, value["file"])} if key == "join" else None
+        yield f"{key} = {toml_value(placed | value | placed if placed else value)}"
 
 
 def _settings(site: ProposedSite) -> dict[str, Any]:
@@ -139,8 +162,9 @@ def _settings(site: ProposedSite) -> dict[str, Any]:
 def _common(proposal: Proposal) -> dict[str, Any]:
     """Rows that are left out are counted for each site, so that guess stays with the site."""
     first, *others = map(_settings, proposal.sites)
-    if others and any("exclude" in site.guess.reasons for site in proposal.sites):
-        first.pop("exclude", None)
+    for key in ("exclude", "filter"):
+        if others and any(key in site.guess.reasons for site in proposal.sites):
+            first.pop(key, None)
     return {key: value for key, value in first.items() if all(other.get(key) == value for other in others)}
 
 
@@ -191,6 +215,15 @@ def _warnings(proposal: Proposal) -> Iterator[str]:
     yield from proposal.warnings
     for site in proposal.sites:
         warnings = [each for each in site.check.warnings if not (_reads_whole(proposal) and "`training.keep`" in each)]
+        if site.files.unused:
+            warnings.append(f"A site has one held-out file, so this is not used: {', '.join(site.files.unused)}.")
+        if is_named_as_held_out(site.files.train):
+            warnings.append("Its file is named like a held-out one, and is trained on, since it matches no other.")
+        if (joined := site.check.joined) and (joined.unmatched or joined.repeated_keys):
+            warnings.append(
+                f"{joined.unmatched:,} notes have no row in the joined file, and {joined.repeated_keys:,} of its keys "
+                "have several."
+            )
         if not site.guess.columns.unit and not any("`unit`" in warning for warning in warnings):
             warnings.append("No column looks like a patient id, so each row is protected on its own.")
         if _units(site) < _FEW_UNITS:

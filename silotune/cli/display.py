@@ -10,6 +10,7 @@ from silotune.privacy.statement import shared_lines
 from silotune.report import tables
 from silotune.report.audit_tables import audit_tables
 from silotune.report.clinical import clinical_tables
+from silotune.report.stats import EXPLAINED, stats_tables, suggestions
 from silotune.report.tables import number
 from silotune.schema.metrics import ANSWER_METRICS, TITLES, Scores
 from silotune.schema.run import Evaluation
@@ -19,6 +20,7 @@ from silotune.server_app.lines import notes
 if TYPE_CHECKING:
     from silotune.api.auditing import AuditResult
     from silotune.api.comparing import CompareResult
+    from silotune.api.counting import StatsResult
     from silotune.api.planning import JobPlan
     from silotune.api.running import RunResult
 
@@ -40,9 +42,12 @@ def show_plan(plan: "JobPlan") -> None:
     print(f"{plan.model}: {plan.trainable_weights:,} trainable weights, {plan.rounds} rounds")
     print_table(["Site", "Units", "Batch", "Steps", "Noise", "Lifetime", "A round", "Guarantee"], rows)
     if any(site.epsilon for site in plan.sites.values()):
-        scale = "what the site asks of the server, in sensitivities" if plan.server_noise else "in clipping norms"
+        added = "that the site asks of the server" if plan.server_noise else "that is added in each step"
         last = " Batch and noise are those of the last stage." if len(plan.stages) > 1 else ""
-        print(f"Noise is {scale}.{last} Lifetime is the job's share of the site's `lifetime_epsilon`, if it has one.")
+        print(
+            f"Noise is the size of the noise {added}, where the most that one unit can change is 1.{last} Lifetime is "
+            "the job's share of the site's `lifetime_epsilon`, if it has one."
+        )
     if noise := plan.server_noise:
         bound = "factors' bound" if noise.settings.noise == "output" else "clipping norm"
         print(
@@ -58,6 +63,19 @@ def show_plan(plan: "JobPlan") -> None:
             )
     for line in plan.notes + shared_lines(plan.shared_records) + plan.warnings:
         print(line)
+
+
+def show_stats(result: "StatsResult", *, as_json: bool) -> None:
+    stats = result.stats
+    if as_json:
+        print(stats.model_dump_json(indent=2))
+        return
+    for table in stats_tables(stats):
+        _titled(table)
+    spent = [f"Each site spent {statement}." for statement in dict.fromkeys(stats.guarantees.values())]
+    for line in [EXPLAINED, *spent, *stats.notes, *(f"Suggested: {each}" for each in suggestions(stats))]:
+        print(printable(line))
+    print(f"Charts: {result.report}, beside stats.json")
 
 
 def show_result(result: "RunResult") -> None:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import silotune
-from silotune.cli.options import AsJson, DataRoot, JobFile, JsonLogs, Overrides, group
+from silotune.cli.options import AsJson, DataRoot, JobFile, JsonLogs, Overrides, StatsEpsilon, StatsOut, group
 from silotune.errors import RunError
 
 if TYPE_CHECKING:
@@ -120,8 +120,37 @@ def ask(
         print_table(["Site", "Answer", ""], rows, left=3)
         for line in answers.warnings:
             print(line)
+    if answers.undecided:
+        if not as_json:
+            print(f"The job now waits for a decision at {', '.join(answers.undecided)}. Ask again later, or submit it.")
+        raise typer.Exit(1)
     if not answers.accepted:
-        raise RunError(answers.conflict or "Not every site accepts the job yet.")
+        raise RunError(answers.conflict or "Not every site can take the job, as said above.")
+
+
+@commands.command()
+def stats(
+    job: JobFile,
+    epsilon: StatsEpsilon = None,
+    folder: Folder = _HERE,
+    data_root: DataRoot = None,
+    overrides: Overrides = None,
+    out: StatsOut = None,
+    as_json: AsJson = False,
+) -> None:
+    """Count labels, usable rows and lengths at the real sites, with noise.
+
+    JOB is a job.toml file. Each site approves the counts, and is charged for them, as for any job.
+    """
+    from silotune.cli.display import show_stats
+    from silotune.server_app.lines import LineWatcher
+
+    watcher = None if as_json else LineWatcher()
+    federation = silotune.Federation(folder)
+    result = federation.stats(
+        job, epsilon=epsilon, data_root=data_root, overrides=overrides or (), out=out, watcher=watcher
+    )
+    show_stats(result, as_json=as_json)
 
 
 @commands.command()

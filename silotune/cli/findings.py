@@ -21,6 +21,14 @@ def lines(check: FileCheck, title: str = "") -> Iterator[str]:
 
 def _sections(check: FileCheck) -> Iterator[tuple[str, list[str]]]:
     yield "Read", [f"{check.rows:,} rows, with the columns {listed(check.columns, 30)}", *check.reading]
+    if joined := check.joined:
+        yield (
+            "Joined",
+            [
+                f"{joined.matched:,} rows have a match in {joined.file}, and {joined.unmatched:,} have none",
+                f"of its {joined.rows:,} rows, {joined.unused:,} match nothing; {joined.repeated_keys:,} keys repeat",
+            ],
+        )
     yield "SHA-256", [check.sha256]
     settings = [
         f"{key} = {toml_value(value)}{' (guessed)' if key in check.guessed else ''}"

@@ -76,7 +76,8 @@ def init(
 ) -> None:
     """Propose a job file for your data files, and say what was guessed.
 
-    Each FILE becomes a site, except that north-test.csv is taken as the held-out file of north.csv.
+    Each FILE becomes a site, except that north-test.csv is taken as the held-out file of north.csv, and a file with
+    outcomes and no texts is joined to the notes. FILE may be a folder of notes, or a FHIR export.
     """
     result = silotune.init(files, out, columns=_data_keys(overrides), task=task, model=model)
     _say([f"Job: {result.job}", "Guessed:", *(f"  {guess}" for guess in result.guesses)])

@@ -19,6 +19,8 @@ from silotune.cli.options import (
     Resume,
     RunOut,
     RunPath,
+    StatsEpsilon,
+    StatsOut,
     as_overrides,
     group,
 )
@@ -84,6 +86,25 @@ def plan(
         print(result.model_dump_json(indent=2))
     else:
         display.show_plan(result)
+
+
+@cli.command()
+def stats(
+    job: JobFile,
+    epsilon: StatsEpsilon = None,
+    data_root: DataRoot = None,
+    overrides: Overrides = None,
+    out: StatsOut = None,
+    as_json: AsJson = False,
+) -> None:
+    """Count labels, usable rows and lengths at simulated sites, with noise.
+
+    JOB is a job.toml file. `silotune federation stats` asks real sites for the same counts.
+    """
+    from silotune.cli import display
+
+    result = silotune.stats(job, epsilon=epsilon, data_root=data_root, overrides=overrides or (), out=out)
+    display.show_stats(result, as_json=as_json)
 
 
 @cli.command()

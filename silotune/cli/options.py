@@ -15,6 +15,8 @@ Overrides = Annotated[
 ]
 RunOut = Annotated[Path | None, typer.Option(help="The run folder. Default: a new one under ./runs.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from the run folder's last checkpoint.")]
+StatsEpsilon = Annotated[float | None, typer.Option("--epsilon", help="What each site spends. Default: 0.3.")]
+StatsOut = Annotated[Path | None, typer.Option("--out", help="A folder for the results. Default: ./runs/JOB-stats.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 JsonLogs = Annotated[bool, typer.Option("--json-logs", help="Log one JSON object a line.")]
 Model = Annotated[str | None, typer.Option(help="Id or folder of the base model, if it has moved.")]

@@ -1,5 +1,6 @@
 """`silotune site`."""
 
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -88,7 +89,8 @@ def jobs(
 ) -> None:
     """List the jobs that were asked of this site, each as a plan.
 
-    With DIGEST, show every setting of that job.
+    The newest that wait are tried on this site's data, and nothing of that is sent. With DIGEST, try that job and show
+    every setting.
     """
     from silotune.cli import site_display
 
@@ -96,9 +98,19 @@ def jobs(
 
 
 @commands.command()
-def approve(digest: Digest, site: SiteFile = _HERE) -> None:
-    """Permit one run of the job with this DIGEST."""
-    silotune.Hospital(site).approve(digest)
+def approve(
+    digest: Digest,
+    site: SiteFile = _HERE,
+    confirm: Annotated[bool, typer.Option("--confirm", help="Approve it even if it would waste the budget.")] = False,
+) -> None:
+    """Permit one run of the job with this DIGEST.
+
+    The job is first tried on this site's data. One that would waste the budget, or take most of what is left, needs a
+    confirmation.
+    """
+    from silotune.cli import site_display
+
+    silotune.Hospital(site).approve(digest, confirm=confirm or (sys.stdin.isatty() and site_display.confirmed))
     print("Approved, for one run. Any change to the job, and any further run, needs a new approval.")
 
 

@@ -4,6 +4,8 @@ import json
 from collections.abc import Sequence
 from pathlib import Path
 
+import typer
+
 from silotune.cli.terminal import print_table
 from silotune.deploy.review import JobRequest, RunCost, Statement
 from silotune.privacy.statement import condition
@@ -25,6 +27,7 @@ def show_jobs(requests: Sequence[JobRequest], *, whole: bool, as_json: bool) -> 
         if whole or request.state in ("waiting", "approved"):
             for heading, text in request.plan.items():
                 print(f"    {heading:12}{text}")
+            _show_trial(request)
         else:
             print(f"    {request.plan['Model']}")
         print(json.dumps(request.spec.model_dump(mode="json", exclude_none=True), indent=2) if whole else "")
@@ -32,6 +35,22 @@ def show_jobs(requests: Sequence[JobRequest], *, whole: bool, as_json: bool) -> 
         print("Decide with `silotune site approve DIGEST` or `silotune site reject DIGEST`.")
     elif not requests:
         print("No job has been asked of this site.")
+
+
+def confirmed(request: JobRequest) -> bool:
+    _show_trial(request)
+    return typer.confirm("A budget is never refunded. Approve the job all the same?")
+
+
+def _show_trial(request: JobRequest) -> None:
+    if request.trial:
+        print("  Tried on this site's own data. None of this is sent.")
+        for heading, text in request.trial.findings.items():
+            print(f"    {heading:12}{text}")
+    elif "Now refused" not in request.plan:
+        print(f"  `silotune site jobs {request.digest[:SHORT]}` tries it on this site's own data.")
+    for concern in request.concerns:
+        print(f"    {'WARNING':12}{concern}")
 
 
 def show_ledger(found: Statement, entries: Sequence[Sent], head: str, *, last: int, as_json: bool) -> None:

@@ -13,7 +13,7 @@ from typing import Any, Literal, TypeVar
 from silotune.client_app.engine import in_simulation_engine
 from silotune.data.canaries import in_tokens, make_canaries, planted_records
 from silotune.data.readers.limits import UNLIMITED
-from silotune.data.readers.table import locate, read_table
+from silotune.data.readers.table import locate, located, read_table
 from silotune.data.record import Example, Record
 from silotune.data.records import MissingColumnError, to_records
 from silotune.errors import InputError, RefusalError
@@ -86,12 +86,19 @@ class LocalDataset:
     def answers(self) -> AnswerCache:
         return _keep(("answers", self._folder), AnswerCache)
 
-    def _encode(self, part: Literal["train", "test"]) -> list[Example]:
+    def rows(self, part: Literal["train", "test"]) -> tuple[list[Record], tuple[str, ...]]:
+        """The records, and the unit of each unusable row."""
         dataset = self._dataset
-        source, columns = locate(getattr(dataset, part), self._folder), dataset.over(Columns())
-        by_row = _keep(("records", source, columns.model_dump_json()), lambda: self._read(source, columns))
-        rows = getattr(load_json(self._folder / dataset.rows, RowSelection), part) if dataset.rows else by_row
-        records = [by_row[row] for row in rows if row in by_row]
+        source, columns = locate(getattr(dataset, part), self._folder), located(dataset, self._folder)
+        by_row, unusable = _keep(("records", source, columns.model_dump_json()), lambda: self._read(source, columns))
+        if not dataset.rows:
+            return list(by_row.values()), unusable
+        chosen = getattr(load_json(self._folder / dataset.rows, RowSelection), part)
+        return [by_row[row] for row in chosen if row in by_row], ()
+
+    def _encode(self, part: Literal["train", "test"]) -> list[Example]:
+        dataset, records = self._dataset, self.rows(part)[0]
+        source = locate(getattr(dataset, part), self._folder)
         encoder = _keep("encoder", lambda: self._architecture.encoder(self._spec.training))
         if dataset.canaries and part == "train" and self._spec.traits.generates:
             try:
@@ -116,7 +123,7 @@ class LocalDataset:
             log.warning("%s: %d texts reach %d tokens, and are cut there.", source, full, encoder.max_length)
         return examples
 
-    def _read(self, source: str, columns: Columns) -> dict[int, Record]:
+    def _read(self, source: str, columns: Columns) -> tuple[dict[int, Record], tuple[str, ...]]:
         try:
             # A limit on size would let one more patient turn an answer into a failure.
             table = read_table(source, columns, UNLIMITED)
@@ -129,7 +136,7 @@ class LocalDataset:
             raise UnreadableError(f"{source} cannot be read. `silotune site check` says why.") from error
         if found.problems:
             log.warning("%d unusable rows count as zero. `silotune site check` shows them.", len(found.problems))
-        return {record.row: record for record in found.records}
+        return {record.row: record for record in found.records}, found.unusable
 
 
 @lru_cache(maxsize=1)

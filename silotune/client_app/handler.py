@@ -8,11 +8,13 @@ from pathlib import Path
 import numpy as np
 import safetensors.numpy
 
+from silotune.client_app.counting_round import CountingRound
 from silotune.client_app.dataset import LocalDataset, keep_for
 from silotune.client_app.received import keep_adapter, site_card
 from silotune.client_app.replies import Result
 from silotune.client_app.training_round import SiteData, TrainingRound
 from silotune.data.inputs import input_columns
+from silotune.data.inspect.lengths import Ruler
 from silotune.data.readers.table import locate
 from silotune.errors import InputError, RefusalError
 from silotune.eval.evaluator import Evaluator
@@ -98,9 +100,9 @@ class RequestHandler:
         if self._score_policy != "none":
             self._local.examples("test")
             self._scorers(final=True)
-        if self._budget:
+        if self._budget and not self._spec.statistics:
             try_public_rows(self._learner())
-        if self._site.compute.stream:
+        if self._site.compute.stream and not self._spec.statistics:
             self._learner()
         dataset = self._dataset
         enrolled = Enrolled(
@@ -119,7 +121,8 @@ class RequestHandler:
         return Result(enrolled)
 
     def train(self, weights: Weights) -> Result:
-        weights = checked_weights(self._request, self._architecture, weights, to_train=True)
+        counts = self._spec.statistics
+        weights = {} if counts else checked_weights(self._request, self._architecture, weights, to_train=True)
         self._check_round(first=1)
         request, mechanism, masks = self._request, self._mechanism, self._masks(weights)
         # A share of the noise hides nothing by itself, so it is never kept without its masks, nor given other ones.
@@ -130,7 +133,7 @@ class RequestHandler:
         if stored:
             update = safetensors.numpy.load(stored)
             steps = int(update.pop(_STEPS)[0])
-        elif trained := self._round(weights, masks):
+        elif trained := self._count(masks) if counts else self._round(weights, masks):
             steps, update = trained
             if mechanism.shares_noise:
                 update = self._masked(update, masks)
@@ -154,10 +157,7 @@ class RequestHandler:
             public = {} if CENTRE in weights else origin(learner)
             learner = self._learner(Centre.from_array((weights | public)[CENTRE]))
         data = SiteData(self._site.name, self._dataset.size, self._labels, learner, self._units())
-        if self._mechanism.honest_sites(spec.privacy, cohort) > 1:
-            assumed = self._site.populations[self._job.population].dishonest_sites
-            assert assumed is not None
-            self._outbound.note_assumption(request, self._job.population, assumed)
+        self._note_assumption(cohort)
         # Under PowerDP a round may not use the cache. A short job leaves many units undrawn.
         draws = spec.rounds * spec.training.local_steps * spec.batch_size(self._dataset.size)
         if draws >= self._dataset.size and not self._mechanism.trusts_server:
@@ -165,6 +165,20 @@ class RequestHandler:
         site = TrainingRound(request, weights, data, self._budget, self._ledger, self._job, cohort)
         trained = self._mechanism.site_round(site)
         return trained and (trained[0], trained[1] | public)
+
+    def _count(self, masks: Masks | None) -> tuple[int, Weights]:
+        assert self._budget is not None
+        assert self._mechanism.site_sum is not None
+        cohort, ruler = len(masks.cohort) if masks else 1, Ruler(1, self._architecture.source)
+        rows = self._local.rows("train")
+        self._note_assumption(cohort)
+        return self._mechanism.site_sum(CountingRound(self._spec, *rows, ruler, self._budget, cohort))
+
+    def _note_assumption(self, cohort: int) -> None:
+        if self._mechanism.honest_sites(self._spec.privacy, cohort) > 1:
+            assumed = self._site.populations[self._job.population].dishonest_sites
+            assert assumed is not None
+            self._outbound.note_assumption(self._request, self._job.population, assumed)
 
     def _masks(self, weights: Weights) -> Masks | None:
         if self._key is None:
@@ -202,6 +216,8 @@ class RequestHandler:
 
     def receive(self, weights: Weights) -> Result:
         site, spec, run = self._site, self._spec, self._request.run
+        if spec.statistics:
+            raise RefusalError("task", "Statistics train no model. Send the site no adapter.")
         account = self._budget.account() if self._budget else None
         stated = self._mechanism.guarantee(spec.privacy, self._dataset.unit_name, spec.budgets[site.name], account)
         info = AdapterInfo(recipe=spec.recipe(), columns=input_columns(self._dataset), run=run)
@@ -271,6 +287,6 @@ class RequestHandler:
 
     def _digest(self, weights: Weights) -> str:
         digest = hashlib.sha256(self._request.model_dump_json(include=_DECIDES).encode())
-        for name in (*(slot.name for slot in self._architecture.slots), *weights.keys() & {CENTRE}):
-            digest.update(weights[name].tobytes())
+        for name in (*(slot.name for slot in self._architecture.slots), CENTRE):
+            digest.update(weights[name].tobytes() if name in weights else b"")
         return digest.hexdigest()

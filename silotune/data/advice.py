@@ -5,11 +5,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from silotune.data.cells import Choices, fold, shown
+from silotune.data.cells import Names, fold, shown
 from silotune.data.readers.parsed import Fault
 from silotune.data.readers.table import Table
+from silotune.data.words import yes_or_no
 from silotune.errors import nearest
 from silotune.schema.columns import Columns
+from silotune.schema.findings import Joined
 
 _ROWS_SHOWN = 5
 _VALUES_SHOWN = 12
@@ -17,11 +19,18 @@ _LONGEST_LABEL = 80
 
 
 def describe(table: Table, fault: Fault) -> str:
-    return f"{table.source}, {table.where(fault.place)}: {fault.cause}. {fault.fix}"
+    return f"{table.source}, {table.where(fault)}: {fault.cause}. {fault.fix}"
 
 
 def no_rows(table: Table) -> str:
     return f"{table.source} has no rows. Check that it is the right file, and was exported whole."
+
+
+def shared_keys(joined: Joined) -> str:
+    return (
+        f"{joined.shared_keys:,} keys of {joined.file} match the notes of more than one patient, so one patient's "
+        "outcome would reach another's note. Add the patient's column to that file and to `join.on`."
+    )
 
 
 def unpinned(tables: Sequence[Table]) -> list[str]:
@@ -38,7 +47,7 @@ def summarise(table: Table, faults: Sequence[Fault]) -> str:
     chosen = list(dict.fromkeys([*kinds, *faults[:_ROWS_SHOWN]]))[:_ROWS_SHOWN]
     chosen.sort(key=lambda fault: fault.place)
     lines = [f"{table.source}: {len(faults):,} of {len(table.rows) + len(table.malformed):,} rows are unusable."]
-    lines += [f"  {table.where(fault.place)}: {fault.cause}" for fault in chosen]
+    lines += [f"  {table.where(fault)}: {fault.cause}" for fault in chosen]
     if len(faults) > len(chosen):
         lines.append(f"  and {len(faults) - len(chosen):,} more")
     return "\n".join([*lines, *dict.fromkeys(fault.fix for fault in chosen)])
@@ -50,8 +59,8 @@ def unknown_labels(found: Counter[str], column: str, columns: Columns, labels: S
     counts = ", ".join(f"{shown(value)} ({found[value]:,})" for value in values)
     if len(found) > _VALUES_SHOWN or max(map(len, values)) > _LONGEST_LABEL:
         return f"{shown(column)} holds {len(found):,} unknown values, such as {counts}. Is it the column of labels?"
-    mapped = Choices(columns.map).find(column) or column
-    excluded = Choices(columns.exclude).find(column) or column
+    mapped = Names(columns.map).find(column) or column
+    excluded = Names(columns.exclude).find(column) or column
     renames = columns.map | {mapped: columns.map.get(mapped, {}) | _guesses(values, labels)}
     exclusions = columns.exclude | {excluded: [*columns.exclude.get(excluded, []), *values]}
     return (
@@ -64,7 +73,8 @@ def unknown_labels(found: Counter[str], column: str, columns: Columns, labels: S
 def _guesses(values: list[str], labels: Sequence[str]) -> dict[str, str]:
     if len(values) == len(labels) and all(fold(value).isdecimal() for value in values):
         return dict(zip(sorted(values, key=lambda value: int(fold(value))), labels, strict=True))
-    return {value: nearest(value, labels) or "LABEL" for value in values}
+    answers = {answer: label for label in labels if (answer := yes_or_no(label))}
+    return {value: answers.get(yes_or_no(value) or "") or nearest(value, labels) or "LABEL" for value in values}
 
 
 def toml_value(value: Any) -> str:

@@ -80,9 +80,36 @@ class Choices:
         return candidates[0] if len(candidates) == 1 else None
 
 
-@lru_cache(maxsize=64)
-def _keys(keys: tuple[str, ...]) -> Choices:
-    return Choices(keys)
+def loose(name: str) -> str:
+    """What remains of a column's name when spaces, underscores and dashes are ignored too."""
+    return re.sub(r"[ _-]", "", fold(name))
+
+
+class Names(Choices):
+    """Columns to match against. `Patient Id` finds `patient_id` if nothing nearer is there."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        super().__init__(names)
+        self._loose: dict[str, list[str]] = {}
+        for name in sorted(self._exact):
+            self._loose.setdefault(loose(name), []).append(name)
+
+    def candidates(self, text: str) -> list[str]:
+        return super().candidates(text) or self._loose.get(loose(text), [])
+
+    def holds(self, column: str) -> bool:
+        """Whether it is one of these, or a path into one."""
+        return bool(self.candidates(column)) or any(self.candidates(start) for start, _ in _cuts(column))
+
+
+@lru_cache(maxsize=256)
+def _keys(keys: tuple[str, ...]) -> Names:
+    return Names(keys)
+
+
+def _cuts(path: str) -> list[tuple[str, str]]:
+    """At each dot, the last one first, since a name may hold dots itself."""
+    return [(path[:at], path[at + 1 :]) for at in range(len(path) - 1, 0, -1) if path[at] == "."]
 
 
 def has(row: Row, column: str) -> bool:
@@ -104,8 +131,27 @@ def key_of(row: Row, column: str) -> str | None:
 
 
 def cell_of(row: Row, column: str) -> Any:
-    key = key_of(row, column)
-    return None if key is None else row[key]
+    """A name that the row lacks is tried as a path, such as `subject.reference` or `content.0.title`."""
+    if (key := key_of(row, column)) is not None:
+        return row[key]
+    for start, rest in _cuts(column):
+        if (key := key_of(row, start)) is not None:
+            return _inside(row[key], rest)
+    return None
+
+
+def _inside(cell: Any, path: str) -> Any:
+    """A number picks one item of a list, from 0. Any other step is taken in all of its items."""
+    if isinstance(cell, Mapping):
+        return cell_of(cell, path)
+    if not isinstance(cell, list | tuple):
+        return None
+    step, _, rest = path.partition(".")
+    if step.isdecimal():
+        item = cell[int(step)] if int(step) < len(cell) else None
+        return _inside(item, rest) if rest else item
+    found = (_inside(item, path) for item in cell)
+    return [each for value in found for each in (value if isinstance(value, list) else [value]) if each is not None]
 
 
 def text_of(row: Row, column: str) -> str:
@@ -120,12 +166,12 @@ def valid(text: str, key: str) -> str:
     return text
 
 
-def shown(text: str) -> str:
+def shown(text: str, most: int = 40) -> str:
     """Quoted for a message: short, and with no control characters."""
-    return repr(text if len(text) <= 40 else text[:37] + "...")
+    return repr(text if len(text) <= most else text[: most - 3] + "...")
 
 
-def listed(texts: Iterable[str], limit: int = 12) -> str:
+def listed(texts: Iterable[str], limit: int = 12, most: int = 40) -> str:
     texts = list(texts)
     rest = f" and {len(texts) - limit:,} more" if len(texts) > limit else ""
-    return ", ".join(map(shown, texts[:limit])) + rest
+    return ", ".join(shown(text, most) for text in texts[:limit]) + rest

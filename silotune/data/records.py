@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 from silotune.data import advice
-from silotune.data.cells import Choices, UnusableRowError, fold, listed, shown, text_of
+from silotune.data.cells import Names, UnusableRowError, listed, loose, shown, text_of
 from silotune.data.layouts import with_layout
 from silotune.data.readers.parsed import Fault
 from silotune.data.readers.table import Table
@@ -31,6 +32,10 @@ class Records:
     """Rows that `filter` or `exclude` left out."""
     faults: tuple[Fault, ...] = ()
     """The same problems, in parts."""
+    unknown: Counter[str] = field(default_factory=Counter)
+    """The file's own values that are no label."""
+    unusable: tuple[str, ...] = ()
+    """The unit of each unusable row, where that can be read."""
 
 
 def to_records(
@@ -47,7 +52,7 @@ def to_records(
     records: list[Record] = []
     faults = list(table.malformed)
     unknown: Counter[str] = Counter()
-    filtered, label_column = 0, columns.label or "label"
+    filtered, label_column, unusable = 0, columns.label or "label", list[str]()
     for position, row in enumerate(table.rows):
         try:
             if rules.passes(row):
@@ -58,6 +63,8 @@ def to_records(
             faults.append(Fault(table.place(position), error.cause, error.fix))
             if isinstance(error, UnknownLabelError):
                 unknown[text_of(row, label_column)] += 1
+            with suppress(UnusableRowError, RecursionError):
+                unusable.append(parser.unit(position, rules.mapped(row)))
         except RecursionError:
             faults.append(Fault(table.place(position), "a cell is nested too deeply", "Flatten it."))
     faults.sort(key=lambda fault: fault.place)
@@ -65,15 +72,18 @@ def to_records(
     if strict and faults:
         lines = [advice.unknown_labels(unknown, label_column, columns, labels)] if unknown else []
         raise InputError("\n".join([advice.summarise(table, faults), *lines]))
+    if strict and labelled and table.joined and table.joined.shared_keys:
+        raise InputError(advice.shared_keys(table.joined))
     if strict and not records:
         raise InputError(_nothing_left(table, rules))
-    return Records(records, [advice.describe(table, fault) for fault in faults], filtered, tuple(faults))
+    problems = [advice.describe(table, fault) for fault in faults]
+    return Records(records, problems, filtered, tuple(faults), unknown, tuple(unusable))
 
 
 def _checked_rules(table: Table, columns: Columns, parser: RowParser, labelled: bool) -> Rules:
     """The rules that apply, once every column that they and the parser need is known to exist."""
     available = dict.fromkeys(table.columns)
-    names = Choices(table.columns)
+    names = Names(table.columns)
     needed = parser.inputs(available)
     targets = parser.targets(available)
     ruled = [(key, column) for key in ("filter", "exclude", "map") for column in getattr(columns, key)]
@@ -81,23 +91,21 @@ def _checked_rules(table: Table, columns: Columns, parser: RowParser, labelled: 
     if labelled:
         needed += targets
     else:
-        optional = {fold(column) for _, column in targets}
+        optional = {loose(column) for _, column in targets}
         absent = {
-            column
-            for key, column in ruled
-            if not names.candidates(column) and (key == "map" or fold(column) in optional)
+            column for key, column in ruled if not names.holds(column) and (key == "map" or loose(column) in optional)
         }
     # An empty JSON file has no column names to check.
     if table.columns or table.rows:
         for key, column in needed + [(key, column) for key, column in ruled if column not in absent]:
-            if not names.candidates(column):
+            if not names.holds(column):
                 raise MissingColumnError(_missing(table, key, column))
     return rules_of(columns, without=absent)
 
 
 def _missing(table: Table, key: str, column: str) -> str:
     guess = nearest(column, table.columns)
-    if Choices(table.columns).find(column.strip("{}")) and key not in ("text", "text_pair", "prompt", "response"):
+    if Names(table.columns).find(column.strip("{}")) and key not in ("text", "text_pair", "prompt", "response"):
         fix = f"`{key}` takes a column's name without braces."
     elif guess and not column.startswith("column_"):
         fix = f"Did you mean {shown(guess)}?"

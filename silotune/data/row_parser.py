@@ -53,9 +53,8 @@ class RowParser:
 
     def record(self, position: int, row: Row) -> Record:
         fields = self._content(row)
-        unit = f"row {position + 1}"
+        unit = self.unit(position, row)
         if self._labelled:
-            unit = self._unit(row, self._columns.unit) if self._columns.unit else unit
             if self._columns.group:
                 # Training must not depend on a column that only scoring reads, so no value here is unusable.
                 name = "".join(filter(str.isprintable, text_of(row, self._columns.group)))
@@ -109,7 +108,9 @@ class RowParser:
             )
         return _prose(text or template.around([""] * len(template.columns)), key)
 
-    def _unit(self, row: Row, column: str) -> str:
+    def unit(self, position: int, row: Row) -> str:
+        if not (self._labelled and (column := self._columns.unit)):
+            return f"row {position + 1}"
         unit = text_of(row, column)
         if unit and self._pattern:
             match = self._pattern.search(unit)

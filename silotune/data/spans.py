@@ -1,6 +1,7 @@
 """A cell that lists an entity's spans of characters."""
 
 import json
+import re
 from bisect import bisect_left
 from collections.abc import Iterable
 from typing import Any
@@ -10,6 +11,7 @@ from silotune.data.readers.limits import check_nesting
 from silotune.data.record import Span
 
 _SHAPE = 'Write a list such as [{"start": 0, "end": 4, "label": "Name"}] or [[0, 4, "Name"]].'
+_MOST_QUOTATIONS = 1000
 _KEYS = (("start", "start_offset", "begin"), ("end", "end_offset"), ("label", "type", "entity_group"))
 
 
@@ -23,7 +25,9 @@ def spans_in(cell: Any, text: str) -> list[tuple[int, int, str]]:
     if cell is not None and not isinstance(cell, list | tuple):
         raise UnusableRowError("the spans are not a list", _SHAPE)
     check_nesting(cell)
-    return [span for item in cell or () if (span := _span(item, text))]
+    if sum(map(is_quotation, cell or ())) > _MOST_QUOTATIONS:
+        raise UnusableRowError(f"more than {_MOST_QUOTATIONS:,} spans have no offsets", _SHAPE)
+    return [span for item in cell or () for each in _placed(item, text) if (span := _span(each, text))]
 
 
 def without_overlaps(spans: Iterable[Span]) -> tuple[Span, ...]:
@@ -34,6 +38,24 @@ def without_overlaps(spans: Iterable[Span]) -> tuple[Span, ...]:
         if all(other.end <= span.start or span.end <= other.start for other in kept[max(0, at - 1) : at + 1]):
             kept.insert(at, span)
     return tuple(kept)
+
+
+def is_quotation(item: Any) -> bool:
+    """Whether a span is given by its words alone, as in {"text": "John Smith", "label": "Name"}."""
+    if not (isinstance(item, dict) and isinstance(item.get("text"), str)):
+        return False
+    return [any(key in item for key in keys) for keys in _KEYS] == [False, False, True]
+
+
+def _placed(item: Any, text: str) -> list[Any]:
+    """A quotation marks every place at which its words stand by themselves."""
+    if not is_quotation(item):
+        return [item]
+    words = item["text"].strip()
+    found = re.finditer(rf"(?<![0-9A-Za-z]){re.escape(words)}(?![0-9A-Za-z])", text) if words else ()
+    if not (placed := [item | {"start": each.start(), "end": each.end()} for each in found]):
+        raise UnusableRowError(f"the span {shown(words)} is not in the text", "Quote it exactly, or give its offsets.")
+    return placed
 
 
 def _span(item: Any, text: str) -> tuple[int, int, str] | None:

@@ -9,9 +9,9 @@ from typing import Literal
 
 import torch
 
-from silotune.data.advice import unpinned
+from silotune.data.advice import shared_keys, unpinned
 from silotune.data.readers.limits import UNLIMITED
-from silotune.data.readers.table import locate, read_table
+from silotune.data.readers.table import locate, located, read_table
 from silotune.data.records import to_records
 from silotune.deploy.certificates import days_left
 from silotune.deploy.node import connection_of
@@ -24,7 +24,6 @@ from silotune.privacy.mechanisms import mechanism_named
 from silotune.privacy.outbound_log import OutboundLog
 from silotune.privacy.secure_sum import pinned
 from silotune.runtime.fleet import connection_fault
-from silotune.schema.columns import Columns
 from silotune.schema.settings import Training
 from silotune.schema.site import Site
 from silotune.schema.spec import Recipe
@@ -90,7 +89,7 @@ def _ledger(site: Site, folder: Path) -> _Said:
 
 def _data(site: Site, folder: Path, name: str) -> _Said:
     dataset, units = site.datasets[name], []
-    task, columns = dataset.mapped_task(), dataset.over(Columns())
+    task, columns = dataset.mapped_task(), located(dataset, folder)
     if task is None:
         raise InputError(f"[datasets.{name}] maps no task. Set `text` and `label`, or `prompt` and `response`.")
     asked = [each.spec for each in Approvals(OutboundLog.of(site, folder).ledger).all() if each.spec.dataset == name]
@@ -102,6 +101,8 @@ def _data(site: Site, folder: Path, name: str) -> _Said:
     for file in filter(None, (dataset.train, dataset.test)):
         table = read_table(locate(file, folder), columns, UNLIMITED)
         yield from (("warning", f"{file}: {advice}") for advice in unpinned([table]))
+        if table.joined and table.joined.shared_keys:
+            yield "problem", shared_keys(table.joined)
         found = to_records(table, columns, task, labels, strict=False)
         units.append({record.unit for record in found.records})
         text = f"{file} has {len(found.records):,} usable rows, of {len(units[-1]):,} units."

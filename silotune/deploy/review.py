@@ -1,8 +1,10 @@
 """What a privacy officer reads: each job's plan before deciding, and what each run spent afterwards."""
 
 import uuid
+from pathlib import Path
 from typing import Literal
 
+from silotune.deploy.rehearsal import Rehearsal, rehearse
 from silotune.errors import RefusalError
 from silotune.io.logs import printable
 from silotune.privacy.approvals import Application, Approvals, State
@@ -16,6 +18,7 @@ from silotune.schema.base import Strict
 from silotune.schema.site import Site
 from silotune.schema.spec import JobSpec
 
+_MOST_OF_THE_REST = 0.5
 _SCORES = {
     "none": "",
     "noisy": " Noisy scores on the held-out file, within the same budget.",
@@ -31,6 +34,10 @@ class JobRequest(Strict):
     plan: dict[str, str]
     """In words, by heading."""
     spec: JobSpec
+    trial: Rehearsal | None = None
+    """The job tried on the site's own data, where that was asked for."""
+    concerns: list[str] = []
+    """Why approving it needs a confirmation."""
 
 
 class RunCost(Strict):
@@ -68,8 +75,9 @@ class Statement(Strict):
     runs: list[RunCost]
 
 
-def job_request(application: Application, site: Site, outbound: OutboundLog) -> JobRequest:
-    spec = application.spec
+def job_request(application: Application, site: Site, outbound: OutboundLog, folder: Path | None = None) -> JobRequest:
+    """Given the site's `folder`, the job is also tried on its data."""
+    spec, trial, concerns = application.spec, None, list[str]()
     plan = {
         "Model": f"{spec.model}, for {spec.task}" + (f" into {spec.labels}" if spec.labels else ""),
         "Sites": ", ".join(spec.budgets),
@@ -80,7 +88,11 @@ def job_request(application: Application, site: Site, outbound: OutboundLog) -> 
     if spec.label_words:
         plan["Prompt"] = f"{spec.label_words.prompt!r}, with the words {list(spec.label_words.words.values())}"
     try:
-        plan |= _terms(spec, site, outbound)
+        terms, of_the_rest = _terms(spec, site, outbound)
+        plan, trial = plan | terms, rehearse(spec, site, folder) if folder else None
+        concerns += trial.concerns if trial and mechanism_of(spec).accounted else []
+        if of_the_rest > _MOST_OF_THE_REST:
+            concerns.append(f"It can take {of_the_rest:.0%} of what is left of the lifetime budget.")
     except RefusalError as refusal:
         plan["Now refused"] = str(refusal)
     return JobRequest(
@@ -89,6 +101,8 @@ def job_request(application: Application, site: Site, outbound: OutboundLog) -> 
         asked=application.asked,
         plan={heading: printable(text)[:1000] for heading, text in plan.items()},
         spec=spec,
+        trial=trial,
+        concerns=concerns,
     )
 
 
@@ -133,8 +147,9 @@ def statement(site: Site, outbound: OutboundLog) -> Statement:
     return Statement(paused=approvals.paused, populations=populations, runs=runs)
 
 
-def _terms(spec: JobSpec, site: Site, outbound: OutboundLog) -> dict[str, str]:
-    """For a run that began now. Where the server may divide the budget in several ways, the dearest counts."""
+def _terms(spec: JobSpec, site: Site, outbound: OutboundLog) -> tuple[dict[str, str], float]:
+    """For a run that began now, with the most that it can take of the budget that is left. Where the server may divide
+    the budget in several ways, the dearest counts."""
     dataset, mechanism, ledger = admit(spec, site), mechanism_of(spec), outbound.ledger
     shares = adapter_shares(spec) if spec.stages else (None,)
     budgets = [Budget(ledger, site, spec, uuid.uuid4().hex, share) for share in shares if mechanism.accounted]
@@ -148,28 +163,35 @@ def _terms(spec: JobSpec, site: Site, outbound: OutboundLog) -> dict[str, str]:
     if spec.server.secure_sum:
         update = "masked" if mechanism.shares_noise else "masked, though a server that feigns dropouts can isolate it"
     scores = _SCORES[score_policy(spec, site)].format(spec.evaluations)
-    cost = "No bound. The lifetime budget would no longer hold."
+    cost, of_the_rest = "No bound. The lifetime budget would no longer hold.", 0.0
     if accounts:
         lifetime = lifetime_of(ledger, site, dataset.population)
+        most, spent = max(each.lifetime_share for each in accounts), lifetime.used(ledger.events(dataset.population))
+        of_the_rest = min(1.0, most / max(1 - spent, 1e-9))
         cost = (
-            f"{'Up to ' * (len(shares) > 1)}{max(account.lifetime_share for account in accounts):.1%} of the lifetime "
-            f"budget (epsilon {lifetime.filter.epsilon:g}), of which "
-            f"{lifetime.used(ledger.events(dataset.population)):.1%} is spent."
+            f"{'Up to ' * (len(shares) > 1)}{most:.1%} of the lifetime budget (epsilon {lifetime.filter.epsilon:g}), "
+            f"of which {spent:.1%} is spent."
         )
         if spec.noise_floor < 1:
             cost += f" If feedback lowers the noise, at most {max(each.most_of_lifetime() for each in budgets):.1%}."
         cost = " ".join([cost, *conditions(site, outbound, dataset.population)])
-    return {
+    leaves = f"An update in each of {spec.site_rounds} rounds, {update}.{scores}"
+    if spec.statistics:
+        leaves = f"One list of noisy counts, {update}: of the labels, the usable rows and the texts' lengths."
+    terms = {
         "Data set": f"{spec.dataset}, of the population {dataset.population}",
         "Training": _training(spec, spec.batch_size(dataset.size), shares[-1]),
         "Guarantee": stated.statement,
         "Trusted": trusted,
-        "Leaves": f"An update in each of {spec.site_rounds} rounds, {update}.{scores}",
+        "Leaves": leaves,
         "Cost": cost,
     }
+    return terms, of_the_rest
 
 
 def _training(spec: JobSpec, batch: int, largest_share: float | None) -> str:
+    if spec.statistics:
+        return "None. The job only counts."
     trained = {"lora": f"LoRA of rank {spec.lora.rank}", "head": "The head alone", "full": "EVERY WEIGHT"}
     if largest_share in (None, 1):
         steps = spec.site_rounds * spec.training.local_steps

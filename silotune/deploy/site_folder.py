@@ -83,6 +83,7 @@ def write_card(site: Site, folder: Path) -> Card:
 
 def write_compose(site: Site, folder: Path, *, gpu: bool) -> Path:
     files = [file for each in site.datasets.values() for file in (each.train, each.test) if file]
+    files += [each.join.file for each in site.datasets.values() if each.join]
     # A file's whole folder is mounted, so that next month's export can take its place.
     places = [path if (path := Path(file)).is_dir() else path.parent for file in files]
     places += map(Path, [*site.policy.models, *site.model_folders.values(), *site.scorer_paths.values(), site.keys])

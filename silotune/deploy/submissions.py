@@ -9,6 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import TypeVar
 
 from filelock import FileLock, Timeout
 
@@ -20,10 +21,13 @@ from silotune.io.logs import printable
 from silotune.io.mistakes import NAME_PATTERN
 from silotune.progress import watcher
 from silotune.runtime.control import Control, FlowerRun, UnreachableError
-from silotune.schema.deployment import Answers, Submission
+from silotune.schema.deployment import STATS, Answers, Submission
 from silotune.schema.job import Job
 from silotune.schema.run import Round, Summary
+from silotune.schema.stats import Stats
 from silotune.server_app.jobs import at_real_sites, job_toml
+
+Answer = TypeVar("Answer", Answers, Stats)
 
 _POLL, _LINK_MAY_BE_DOWN, _TO_EXIT = 0.5, 180.0, 60.0
 _SUBMISSION = "submission.json"
@@ -62,6 +66,15 @@ class Submissions:
         return name
 
     def ask(self, job: Job) -> Answers:
+        answers = self._put(job, True, Answers)
+        return answers.model_copy(update={"warnings": answers.warnings + _unscored(job, answers)})
+
+    def stats(self, job: Job) -> Stats:
+        self._check(at_real_sites(job))
+        return self._put(job, STATS, Stats)
+
+    def _put(self, job: Job, asked: str | bool, schema: type[Answer]) -> Answer:
+        """Statistics are paid for, so the coordinator keeps its copy of them."""
         job = at_real_sites(job)
         job.spec()
         stem = self._folder.server / "answers" / uuid.uuid4().hex
@@ -69,19 +82,20 @@ class Submissions:
         write_atomically(question, job_toml(job).encode())
         run = None
         try:
-            config: dict[str, str | bool] = {"job": self._inside(question), "out": self._inside(answer), "ask": True}
+            config: dict[str, str | bool] = {"job": self._inside(question), "out": self._inside(answer), "ask": asked}
             run = self._control.start(self._folder.app, config)
             *_, last = self._watch(run)
             run = None
             if not answer.exists():
                 raise RunError(f"The sites could not be asked: {_cause(last)}")
-            return load_json(answer, Answers)
+            return load_json(answer, schema)
         finally:
             if run is not None:
                 with suppress(RunError):
                     self._control.stop(run)
             question.unlink()
-            answer.unlink(missing_ok=True)
+            if schema is Answers:
+                answer.unlink(missing_ok=True)
 
     def follow(self, name: str) -> Summary:
         """Tells the watcher of every round. Raises `RunError` unless the run completes."""
@@ -158,7 +172,8 @@ class Submissions:
         changes: dict[str, object] = {}
         if job.validation and not job.validation.file.startswith("hf:"):
             copied = _copy(Path(job.validation.file), folder / "validation")
-            changes["validation"] = job.validation.model_copy(update={"file": copied})
+            joined = job.validation.with_join_at(lambda file: _copy(Path(file), folder / "joined"))
+            changes["validation"] = joined.model_copy(update={"file": copied})
         if job.start_from:
             source = Path(job.start_from)
             changes["start_from"] = _copy(
@@ -201,6 +216,24 @@ class Submissions:
 
     def _inside(self, path: Path) -> str:
         return str(path.relative_to(self._folder.server))
+
+
+def _unscored(job: Job, answers: Answers) -> list[str]:
+    known = [site.enrolled for site in answers.sites.values() if site.enrolled]
+    if job.validation or any(site.evaluates for site in known):
+        return []
+    cause = (
+        "no site releases scores" if len(known) == len(answers.sites) else "a site releases none unless it chooses to"
+    )
+    auroc = (
+        ", apart from an AUROC on the training rows"
+        if job.is_yes_or_no and job.stages and job.stages.calibration_share
+        else ""
+    )
+    return [
+        f"The run {'would' if len(known) == len(answers.sites) else 'may'} end with no score{auroc}: the job has no "
+        f'`validation` file, and {cause}. Add a public one, or ask the sites to set evaluation = "noisy".'
+    ]
 
 
 def _copy(source: Path, into: Path) -> str:

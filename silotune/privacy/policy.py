@@ -63,7 +63,9 @@ def admit(spec: JobSpec, site: Site) -> Dataset:
 def score_policy(spec: JobSpec, site: Site) -> ScorePolicy:
     """How scores leave the site in this job. Noisy ones need a budget to be charged to."""
     unaccounted = site.policy.evaluation == "noisy" and not mechanism_of(spec).noisy_scores
-    return "none" if unaccounted or site.datasets[spec.dataset].test is None else site.policy.evaluation
+    return (
+        "none" if unaccounted or spec.statistics or site.datasets[spec.dataset].test is None else site.policy.evaluation
+    )
 
 
 def _check_assumption(spec: JobSpec, population: Population) -> None:

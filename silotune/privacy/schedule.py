@@ -9,7 +9,7 @@ from silotune.privacy import exact
 from silotune.privacy.accounting import Filter
 from silotune.schema.messages import Event
 
-Kind = Literal["centre", "head", "adapters", "calibration", "local", "scores"]
+Kind = Literal["centre", "head", "adapters", "calibration", "statistics", "local", "scores"]
 """A release is of a stage, a local step or an evaluation."""
 Charges = Sequence[tuple[Kind, Event]]
 

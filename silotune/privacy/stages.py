@@ -4,7 +4,7 @@ from silotune.errors import RefusalError
 from silotune.schema.messages import Request
 from silotune.schema.run import StagePlan
 from silotune.schema.settings import Stage
-from silotune.schema.spec import Recipe
+from silotune.schema.spec import JobSpec, Recipe
 
 _CENTRE_SHARE = 0.05
 _ADAPTER_SHARES = (0.0, 0.25, 0.5)
@@ -20,8 +20,10 @@ def adapter_shares(recipe: Recipe) -> tuple[float, ...]:
     return (0.0,) if recipe.training.mode == "head" or recipe.rounds < 3 else _ADAPTER_SHARES
 
 
-def stage_plans(recipe: Recipe, adapter_share: float | None) -> dict[Stage, StagePlan]:
+def stage_plans(recipe: JobSpec, adapter_share: float | None) -> dict[Stage, StagePlan]:
     """In the order in which they run. Until the server has chosen a share, the least stands in for it."""
+    if recipe.statistics:
+        return {"statistics": StagePlan(rounds=1, budget_share=1.0)}
     allowed = adapter_shares(recipe)
     share = allowed[0] if adapter_share is None else adapter_share
     if share not in allowed:

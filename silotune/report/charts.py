@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from silotune.schema.stats import Noisy
 from silotune.schema.study import Estimate
 
 Line = Mapping[int, float]
@@ -78,6 +79,16 @@ def ranges(title: str, estimates: Mapping[str, Estimate], note: str = "") -> Cha
                 axes.hlines(at, each.low, each.high, color=colour)
         axes.set_yticks(range(len(estimates)), list(estimates))
         axes.set_ylim(len(estimates) - 0.5, -0.5)
+    return chart
+
+
+def bars(title: str, counts: Mapping[str, Noisy]) -> Chart:
+    chart = Chart(title, "The thin lines are 95% intervals.")
+    with _axes(chart, max(2.2, 0.26 * len(counts))) as axes:
+        values, margins = zip(*((each.value, each.high - each.value) for each in counts.values()), strict=True)
+        axes.barh(range(len(counts)), values, xerr=margins, color=_COLOURS[5], zorder=2)
+        axes.set_yticks(range(len(counts)), list(counts))
+        axes.set(ylim=(len(counts) - 0.5, -0.5), xlabel="units")
     return chart
 
 

@@ -1,7 +1,8 @@
 """How a table's columns become records. Shared by job files and site files."""
 
 import re
-from typing import Annotated, Any, Literal, get_args
+from collections.abc import Callable
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, field_validator
 
@@ -14,7 +15,42 @@ def _named_after_columns(value: Any) -> Any:
     return {name: name for name in value} if is_list else value
 
 
-class Columns(Strict):
+def _on_both_sides(value: Any) -> Any:
+    return _named_after_columns([value] if isinstance(value, str) else value)
+
+
+class Reading(Strict):
+    """How a file becomes a table."""
+
+    header: list[str] | None = Field(None, description="Column names, for a table that has no header row.")
+    sheet: Value | None = Field(None, description="The sheet to read, in a workbook that holds several tables.")
+    file_format: Literal["csv", "tsv", "json", "jsonl", "parquet", "text", "conll", "brat", "fhir"] | None = Field(
+        None, description="The file's format, where its name and content mislead."
+    )
+    delimiter: str | None = Field(None, min_length=1, max_length=1, description="Cell separator; detected if unset.")
+    quoted: bool | None = Field(
+        None, description="Whether quotes enclose cells, as in CSV; with `false` each line is a row. Detected if unset."
+    )
+    encoding: str | None = Field(None, description="Text encoding; detected if unset.")
+
+    @field_validator("delimiter", mode="before")
+    @classmethod
+    def _spelt_out_tab(cls, delimiter: Any) -> Any:
+        """A shell, and TOML's single quotes, leave a backslash and a t as two characters."""
+        return "\t" if delimiter in ("\\t", "tab") else delimiter
+
+
+class Join(Reading):
+    """A second file, such as one of outcomes. Its columns are named `joined.COLUMN`, and `joined` is yes or no."""
+
+    file: str = Field(min_length=1, description="The file. Of a FHIR folder or bundle, the Conditions are read.")
+    on: Annotated[dict[str, str], BeforeValidator(_on_both_sides)] = Field(
+        min_length=1, description="The key: a column of both files, a list of them, or `{own_column = its_column}`."
+    )
+    filter: dict[str, Values] = Field({}, description="Join only its rows with these values: `{column = [values]}`.")
+
+
+class Columns(Reading):
     """A template is text in which `{column}` stands for that column's value; `{{` and `}}` are literal braces."""
 
     text: str | None = Field(None, description="Template of the text to classify, or of plain text to learn.")
@@ -36,22 +72,7 @@ class Columns(Strict):
     map: dict[str, dict[str, Value]] = Field({}, description="Values to rename: `{column = {old = new}}`.")
     filter: dict[str, Values] = Field({}, description="Keep only rows with these values: `{column = [values]}`.")
     exclude: dict[str, Values] = Field({}, description="Leave out rows with these values: `{column = [values]}`.")
-    header: list[str] | None = Field(None, description="Column names, for a table that has no header row.")
-    sheet: Value | None = Field(None, description="The sheet to read, in a workbook that holds several tables.")
-    file_format: Literal["csv", "tsv", "json", "jsonl", "parquet", "text", "conll", "brat"] | None = Field(
-        None, description="The file's format, where its name and content mislead."
-    )
-    delimiter: str | None = Field(None, min_length=1, max_length=1, description="Cell separator; detected if unset.")
-    quoted: bool | None = Field(
-        None, description="Whether quotes enclose cells, as in CSV; with `false` each line is a row. Detected if unset."
-    )
-    encoding: str | None = Field(None, description="Text encoding; detected if unset.")
-
-    @field_validator("delimiter", mode="before")
-    @classmethod
-    def _spelt_out_tab(cls, delimiter: Any) -> Any:
-        """A shell, and TOML's single quotes, leave a backslash and a t as two characters."""
-        return "\t" if delimiter in ("\\t", "tab") else delimiter
+    join: Join | None = added(None)
 
     @field_validator("unit_pattern")
     @classmethod
@@ -83,6 +104,11 @@ class Columns(Strict):
     def mapped_task(self) -> TaskName | None:
         """The first task whose columns are all named here."""
         return next((task for task in get_args(TaskName) if self.maps(task)), None)
+
+    def with_join_at(self, place: Callable[[str], str]) -> Self:
+        """With the joined file's path put through `place`."""
+        moved = self.join and self.join.model_copy(update={"file": place(self.join.file)})
+        return self.model_copy(update={"join": moved}) if moved else self
 
     def over(self, defaults: "Columns") -> "Columns":
         """The keys that were set here, and `defaults` for the rest. An empty string unsets a key."""

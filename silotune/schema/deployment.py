@@ -11,6 +11,8 @@ from silotune.schema.messages import Enrolled, RosterKey
 
 RECORDS = "SILOTUNE_RECORDS"
 """The variable that tells a federation's ServerApp where its records of the sites are."""
+STATS = "stats"
+"""The value of `ask` in the run config that asks for statistics, and not for the sites' consent."""
 
 
 def split_address(address: str) -> tuple[str, int]:
@@ -82,3 +84,10 @@ class Answers(Strict):
     @property
     def accepted(self) -> bool:
         return not self.conflict and all(site.state == "accepts" for site in self.sites.values())
+
+    @property
+    def undecided(self) -> list[str]:
+        """The sites that have yet to decide, if nothing else stands in the way."""
+        waiting = [name for name, site in self.sites.items() if site.state == "waiting for approval"]
+        willing = sum(site.state == "accepts" for site in self.sites.values())
+        return waiting if not self.conflict and willing + len(waiting) == len(self.sites) else []

@@ -48,6 +48,21 @@ class Units(_Finding):
     """Units with more rows than one step uses."""
 
 
+class Joined(_Finding):
+    file: str
+    rows: int
+    """Of that file, after `join.filter`."""
+    matched: int
+    unmatched: int
+    """Notes with and without a row in that file."""
+    unused: int
+    """Its rows that match no note."""
+    repeated_keys: int
+    """Its keys with several rows."""
+    shared_keys: int
+    """Its keys that match the notes of several patients."""
+
+
 class FileCheck(_Finding):
     format: Literal[1] = 1
     file: str
@@ -58,6 +73,7 @@ class FileCheck(_Finding):
     """Of the parsed rows, and so the same however the table was saved."""
     reading: list[str]
     """What the reader detected or passed over."""
+    joined: Joined | None = None
     task: TaskName | None = None
     """None where none could be guessed, and so no row became a record."""
     settings: dict[str, Any] = {}

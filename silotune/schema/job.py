@@ -39,12 +39,16 @@ class Domain(Strict):
 
 
 class Validation(Columns):
-    """Public data at the server. It may override any key of `[data]`, and inherits no `unit` or `group`."""
+    """Public data at the server. It may override any key of `[data]`, and inherits no `unit`, `group` or `join`."""
 
     file: str = Field(description="The file. It must hold nobody's private records.")
     metric: Metric | None = Field(None, description="Picks the best round; the task's headline metric if unset.")
     max_units: Count | None = Field(None, description="Use a seeded subset of this many units.")
     patience: Count | None = Field(None, description="Stop after this many rounds without a new best.")
+
+    def columns(self, data: Columns) -> Columns:
+        private = {"unit", "unit_pattern", "group", "join"}
+        return self.over(Columns(**data.model_dump(exclude=private, exclude_unset=True)))
 
 
 def _file_or_table(value: Any) -> Any:

@@ -8,7 +8,7 @@ from silotune.schema.base import Count, Delta, Epsilon, NonNegative, Positive, S
 from silotune.schema.metrics import Metric
 
 MechanismName = Literal["dp-sgd", "shared-noise", "powerdp", "weight-noise", "none"]
-Stage = Literal["centre", "head", "adapters", "calibration"]
+Stage = Literal["centre", "head", "adapters", "calibration", "statistics"]
 Strategy = Literal["domain-dp-fedavg", "fedavg", "fedpower", "ffa-lora", "fedsvd"]
 ScorePolicy = Literal["none", "noisy", "releasable"]
 Scale = Annotated[float, Field(ge=0.01, le=100)]

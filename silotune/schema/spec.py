@@ -206,11 +206,15 @@ class JobSpec(Recipe):
     """False where the sites train, and send back, only LoRA's B and the head."""
     projects: bool = added(False)
     """PowerDP for each unit: in the adapters' stage, a unit's gradient is projected on a basis from each side."""
+    statistics: bool = added(False)
+    """Nothing is trained: the one round releases the noisy counts of `silotune stats`."""
 
     @model_validator(mode="after")
     def _has_every_round_in_stages(self) -> Self:
         if self.stages and self.site_rounds != self.rounds:
             raise ValueError("in stages, every site takes part in every round.")
+        if self.statistics and not (self.stages and self.rounds == 1):
+            raise ValueError("statistics take one round, in stages.")
         return self
 
     @property

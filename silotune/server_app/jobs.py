@@ -19,7 +19,8 @@ def load_job(path: str | Path, data_root: str | Path | None = None, overrides: I
     if data_root and not root.is_dir():
         raise InputError(f"The data root {root} is not a folder. Check the path.")
     document = as_document(load_toml(path, Job, overrides))
-    for table in (*document.get("sites", {}).values(), document.get("split", {}), document.get("validation", {})):
+    tables = [*document.get("sites", {}).values(), *(document.get(key, {}) for key in ("split", "validation", "data"))]
+    for table in (*tables, *(table["join"] for table in tables if "join" in table)):
         for key in table.keys() & {"train", "test", "file"}:
             table[key] = locate(table[key], root)
     document["scorer_paths"] = {name: locate(place, root) for name, place in document["scorer_paths"].items()}
@@ -41,8 +42,9 @@ def at_real_sites(job: Job) -> Job:
     document = as_document(job)
     document.pop("split", None)
     for site in document["sites"].values():
-        for key in ("train", "test"):
+        for key in ("train", "test", "join"):
             site.pop(key, None)
+    document.get("data", {}).pop("join", None)
     return Job.model_validate(document)
 
 

@@ -6,7 +6,7 @@ Whoever runs a simulation holds the data, so here every unusable row is an error
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from silotune.data.cells import fold
+from silotune.data.cells import fold, loose
 from silotune.data.layouts import with_documents, with_layout
 from silotune.data.partition import hold_out, partition, take_units
 from silotune.data.readers.table import read_table
@@ -54,7 +54,7 @@ def check_groups(whose: str, columns: Columns, records: list[Record]) -> None:
     templates = (columns.text, columns.text_pair, columns.prompt, columns.response)
     filled = [parse_template(template, "text").columns for template in templates if template]
     private = [columns.unit, columns.messages, *(names[0] for names in filled if len(names) == 1)]
-    if columns.group and fold(columns.group) in {fold(name) for name in private if name}:
+    if columns.group and loose(columns.group) in {loose(name) for name in private if name}:
         raise InputError(f"{whose} is grouped by '{columns.group}', which holds its texts or units. Use another.")
     if (count := len({record.group for record in records})) > MAX_GROUPS:
         raise InputError(

@@ -28,8 +28,7 @@ class Validator:
         self._job, self._architecture = job, Architecture.of(job)
         proxy = job.feedback.metric if job.feedback and job.feedback.source == "validation" else None
         self.scoring = job.evaluation.also(self.metric, proxy)
-        own = {key: getattr(settings, key) or None for key in ("unit", "unit_pattern", "group")}
-        columns = settings.over(job.data).model_copy(update=own)
+        columns = settings.columns(job.data)
         table = read_table(settings.file, columns)
         self.digest = table.digest()
         records = to_records(table, columns, job.task, job.labels, strict=True).records

@@ -27,6 +27,8 @@ def load_split_job(path: str | Path, data_root: str | Path | None = None, overri
         ("server", {"ca", "token_file"}, path.parent),
     ):
         document[name] |= {key: locate(document[name][key], start) for key in document[name].keys() & keys}
+    if join := document["data"].get("join"):
+        join["file"] = locate(join["file"], root)
     places = (Path(locate(document["model"], start)) for start in (root, path.parent))
     document["model"] = next((str(place.resolve()) for place in places if place.is_dir()), document["model"])
     job = SplitJob.model_validate(document)

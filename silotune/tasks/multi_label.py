@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _FLAGS = {"1": 1, "true": 1, "yes": 1, "0": 0, "false": 0, "no": 0, "": UNSUPERVISED}
+FLAG_VALUES = frozenset(_FLAGS)
 _FLAG_WORDS = Choices(_FLAGS)
 _SEPARATORS = re.compile(r"[;,|\n]")
 

@@ -216,6 +216,9 @@ def test_init_writes_no_job_that_would_fail(command, tmp_path, content, cause):
         ("dev/n.csv dev/nTest.csv dev/s.csv", [("n", "dev/n.csv", "dev/nTest.csv"), ("s", "dev/s.csv", None)]),
         ("a/x.csv b/x.csv", [("x", "a/x.csv", None), ("x-2", "b/x.csv", None)]),
         ("d/Held_Out.csv d/notes.csv.gz", [("notes", "d/notes.csv.gz", "d/Held_Out.csv")]),
+        ("d/TRAINSET.csv d/validationset.csv", [("d", "d/TRAINSET.csv", "d/validationset.csv")]),
+        ("d/ntrain.csv d/ntest.csv d/s.csv", [("n", "d/ntrain.csv", "d/ntest.csv"), ("s", "d/s.csv", None)]),
+        ("d/काली.csv d/कोला.csv", [("काली", "d/काली.csv", None), ("कोला", "d/कोला.csv", None)]),
         ("d/latest.csv d/x.csv", [("latest", "d/latest.csv", None), ("x", "d/x.csv", None)]),
     ],
 )
@@ -223,9 +226,9 @@ def test_files_are_paired_by_name(files, sites):
     assert [(site.name, site.train, site.test) for site in pair_files(files.split())] == sites
 
 
-def test_two_held_out_files_for_one_site_are_not_guessed_between():
-    with pytest.raises(silotune.InputError, match="at most one held-out file"):
-        pair_files(["d/train.csv", "d/dev.csv", "d/test.csv"])
+def test_of_several_held_out_files_the_test_file_stays_unopened():
+    (site,) = pair_files(["d/X-TrainingSet.csv", "d/X-TestSet-1-chat.csv", "d/X-ValidationSet.csv"])
+    assert (site.test, site.unused) == ("d/X-ValidationSet.csv", ("d/X-TestSet-1-chat.csv",))
 
 
 def test_app_writes_a_lone_pyproject_that_flower_accepts(command, tmp_path, model_of, monkeypatch):

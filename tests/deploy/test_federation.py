@@ -6,6 +6,7 @@ import shutil
 import ssl
 import subprocess
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -90,6 +91,28 @@ def test_a_private_job_waits_for_approval_completes_and_reaches_the_site(running
     assert running.steps_charged("north") == 4
     assert all(json.loads(line)["source"] for line in running.log("north").splitlines())
     assert command("site", "status", "--site", site.file)[0] == 0
+
+
+def test_ask_calls_a_wait_a_wait_and_statistics_are_approved_like_a_job(running, command, tmp_path):
+    folder, site = ("--dir", running.federation.folder), running.sites["north"]
+    job = running.job(["north"], seed=5)
+    code, output, errors = command("federation", "ask", job, *folder)
+    assert (code, errors, "waits for a decision at north" in output, "may end with no score" in output) == (
+        1,
+        "",
+        True,
+        True,
+    )
+    site.reject(site.jobs()[-1].digest)
+    before = running.steps_charged("north")
+    with ThreadPoolExecutor() as pool:
+        counting = pool.submit(running.federation.stats, job, epsilon=1.0, out=tmp_path / "stats")
+        (request,) = until(lambda: [each for each in site.jobs() if each.spec.statistics])
+        assert running.steps_charged("north") == before
+        site.approve(request.digest)
+        usable = counting.result(120).stats.counts["north"].usable
+    assert usable.value == pytest.approx(40, abs=3 * (usable.high - usable.value))
+    assert running.steps_charged("north") == before + 1
 
 
 def test_a_bundles_own_client_app_never_runs(running, tmp_path):

@@ -1,32 +1,46 @@
 """Guessing the task and its columns from a file. For whoever holds the file: a site never guesses."""
 
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic import ValidationError
-
 from silotune.data import advice
-from silotune.data.cells import UnusableRowError, fold, listed, text_of
+from silotune.data.cells import listed, loose
 from silotune.data.inspect.profile import Profile
+from silotune.data.readers import fhir
 from silotune.data.readers.conll import CONLL
-from silotune.data.readers.table import ONE_ROW_A_LINE, Table, read_table
-from silotune.data.records import to_records
-from silotune.data.rules import rules_of
+from silotune.data.readers.join import JOINED, is_joined
+from silotune.data.readers.table import Table
 from silotune.data.template import named_columns
+from silotune.data.words import yes_or_no
 from silotune.errors import InputError
 from silotune.io.decoding import is_valid
-from silotune.io.mistakes import describe
 from silotune.schema.columns import Columns
 from silotune.schema.tasks import TaskName, Traits, traits_of
+from silotune.tasks.multi_label import FLAG_VALUES
 
 _TEXTS = ("text", "note", "notes", "notetext", "clinicalnote", "report", "narrative", "sentence", "content", "body")
 _LABELS = ("label", "goldlabel", "outcome", "class", "target", "triage", "finaldecision", "decision", "diagnosis", "y")
 _WEAK_LABELS = ("category", "sentiment", "result", "status", "priority", "folder")
-_CODES = ("codes", "labels", "icd", "icdcodes", "icd9codes", "icd10codes", "icd9", "icd10", "diagnoses", "tags")
-_VALUES = ("score", "value", "similarity", "rating")
+_CODES = (
+    "codes",
+    "labels",
+    "icd",
+    "icdcodes",
+    "icd9codes",
+    "icd10codes",
+    "icd9",
+    "icd10",
+    "diagnoses",
+    "tags",
+    "code",
+    "icdcode",
+)
+_VALUES = ("score", "value", "similarity", "rating", "lengthofstay", "los", "losdays", "days", "duration", "cost")
+_SOURCES = ("dialogue", "dialog", "conversation", "transcript", "findings")
+_WRITTEN_UP = ("note", "notetext", "clinicalnote", "sectiontext", "summary", "impression", "report")
+_CONCEPTS = ("cohortdefinitionid", "conditionconceptid")
+_OMOP_NOTE = frozenset({"noteid", "personid", "notetext"})
 _PROMPTS = ("prompt", "question", "query", "instruction", "input")
 _RESPONSES = ("response", "output", "completion", "answer", "longanswer", "summary")
 _PAIRS = (("text", "textpair"), ("premise", "hypothesis"), ("sentence1", "sentence2"), ("question1", "question2"))
@@ -46,39 +60,21 @@ class Guess:
     """For each key that was guessed, why."""
 
 
-def settings_of(keys: Mapping[str, Any] | None) -> Columns:
-    try:
-        return Columns.model_validate(dict(keys or {})).over(Columns())
-    except ValidationError as error:
-        raise InputError(describe(error)) from None
-
-
-def open_table(source: str, given: Columns) -> tuple[Table, Columns]:
-    """The table, and the settings that read it. With no column named, a table in a .txt file would pass for lines."""
-    table = read_table(source, given)
-    if ONE_ROW_A_LINE not in table.notes or given.file_format or given.text:
-        return table, given
-    delimited = Columns(file_format="csv").over(given)
-    with suppress(InputError):
-        other = read_table(source, delimited)
-        tabbed = all("\t" in row["text"].strip() for row in table.rows[:100])
-        headed = all(len(name.split()) <= 3 and not name.startswith("column_") for name in other.columns)
-        regular = other.rows and 10 * len(other.malformed) <= len(other.rows)
-        if len(other.columns) > 1 and regular and (tabbed or headed):
-            return other, delimited
-    return table, given
-
-
 def guess(table: Table, found: Sequence[Profile], given: Columns, task: TaskName | None = None) -> Guess:
     """Raises `NoGuessError` if no column can be what the task needs. The unit is left to the caller."""
     if not table.rows:
         raise InputError(advice.summarise(table, table.malformed) if table.malformed else advice.no_rows(table))
-    taken = {fold(name) for name in named_columns(given)}
+    taken = {loose(name) for name in named_columns(given)}
     # A template cannot name a column with a brace in its name.
-    free = [each for each in found if each.values and fold(each.name) not in taken and not set(each.name) & set("{}")]
-    free = [each for each in free if not each.is_identifier and is_valid(each.name)]
-    task = task or _task_of(given) or _likely_task(free, given)
-    keys = _for_generation(free, given) if traits_of(task).generates else _for_a_head(free, given, traits_of(task))
+    free = [each for each in found if each.values and loose(each.name) not in taken and not set(each.name) & set("{}")]
+    free = [each for each in _worth_reading(table, free) if not each.is_identifier and is_valid(each.name)]
+    known = _known_outcome(table, found, free) if not _task_of(given) else {}
+    if known and task in (None, outcome_task := _task_of(Columns(**{key: each[0] for key, each in known.items()}))):
+        task, keys = outcome_task, ({} if given.text else _text(free, _TEXTS)) | known
+    else:
+        task = task or _task_of(given) or _likely_task(free, given)
+        keys = _for_generation(free, given) if traits_of(task).generates else _for_a_head(free, given, traits_of(task))
+    assert task is not None
     if CONLL in table.notes and not given.file_format:
         keys["file_format"] = "conll", "each line holds a word and its tag"
     columns = Columns(**{key: value for key, (value, _) in keys.items()}).over(given)
@@ -91,37 +87,44 @@ def guess(table: Table, found: Sequence[Profile], given: Columns, task: TaskName
     return Guess(task, columns, {key: reason for key, (_, reason) in keys.items()})
 
 
-def label_counts(table: Table, guessed: Guess) -> Counter[str]:
-    """The labels that the cells name, after the rules, each in its commonest spelling."""
-    columns, traits = guessed.columns, traits_of(guessed.task)
-    if traits.per_token or (traits.independent and columns.codes):
-        records = to_records(table, columns, guessed.task, [], strict=False).records
-        return merge_spellings(Counter(name for record in records for name in record.ignored))
-    if not traits.exclusive:
-        return Counter()
-    rules, spellings = rules_of(columns), Counter[str]()
-    for row in table.rows:
-        with suppress(UnusableRowError, RecursionError):
-            if rules.passes(row):
-                spellings[text_of(rules.mapped(row), columns.label or "label")] += 1
-    return merge_spellings(spellings)
+def _worth_reading(table: Table, free: Sequence[Profile]) -> list[Profile]:
+    """The fields of a FHIR resource or an OMOP note describe the document, and none is an outcome. Where outcomes are
+    joined, they are in that file."""
+    if fhir.FHIR in table.notes:
+        notes = [each for each in free if each.name == "text" and not each.is_structured]
+        own = notes or [each for each in free if each.words >= 8 and each.is_prose and each.key != "div"]
+        if not own:
+            raise NoGuessError(
+                f"{table.source} holds no notes. Give the export's folder, or its DocumentReference or "
+                "DiagnosticReport file."
+            )
+    elif {each.key for each in free} >= _OMOP_NOTE:
+        own = [each for each in free if each.key == "notetext" or not _is_omops(each.key)]
+    else:
+        own = list(free)
+    if not table.joined:
+        return own
+    texts = [each for each in own if not is_joined(each.name) and (each.is_prose or each.key in _TEXTS)]
+    return texts + [each for each in free if each.name.startswith(f"{JOINED}.")]
 
 
-def merge_spellings(spellings: Counter[str]) -> Counter[str]:
-    usual: dict[str, str] = {}
-    counts: Counter[str] = Counter()
-    for value, count in spellings.most_common():
-        if value and is_valid(value):
-            counts[usual.setdefault(fold(value), fold(value) if _is_whole(value) else value)] += count
-    return counts
+def _is_omops(key: str) -> bool:
+    return key.startswith("note") or key.endswith("id")
 
 
-def in_order(labels: Counter[str]) -> list[str]:
-    return sorted(labels, key=lambda label: (0, float(label), label) if _is_whole(label) else (1, 0, fold(label)))
-
-
-def _is_whole(value: str) -> bool:
-    return fold(value).removeprefix("-").isdecimal()
+def _known_outcome(table: Table, found: Sequence[Profile], free: Sequence[Profile]) -> dict[str, tuple[Any, str]]:
+    """For a joined file of Conditions, of OMOP's concepts, or of nothing but the patients who are cases."""
+    if not table.joined:
+        return {}
+    theirs = [each for each in found if is_joined(each.name)]
+    if any(each.name == f"{JOINED}.resourceType" for each in theirs):
+        return {"codes": (f"{JOINED}.{fhir.CODES}", "these are the codes of the joined Conditions")}
+    if concepts := _named(theirs, _CONCEPTS, lambda each: len(each.values) > 1):
+        return {"codes": (concepts.name, "a patient can have several of these")}
+    outcomes = [each for each in free if each in theirs and each.key not in _ABOUT_THE_PATIENT and not each.is_personal]
+    if table.joined.unmatched and not any(len(each.values) > 1 for each in outcomes):
+        return {"label": (JOINED, "the joined file has no outcome, so those who are in it count as the cases")}
+    return {}
 
 
 def _task_of(given: Columns) -> TaskName | None:
@@ -134,24 +137,37 @@ def _task_of(given: Columns) -> TaskName | None:
     )
 
 
+def passed_over(found: Sequence[Profile]) -> list[str]:
+    """The columns with few values that were not guessed to be labels, since those could be names."""
+    return [each.name for each in found if each.is_class and not each.may_label and not each.is_personal]
+
+
 def _likely_task(free: Sequence[Profile], given: Columns) -> TaskName:
     if not given.text and any(each.is_chat for each in free):
         return "generation"
     if _spans(free):
         return "entities"
+    if not given.text and _write_up(free) and not _named(free, _LABELS, _may_be_label):
+        return "generation"
     if _named(free, _CODES + _LABELS, lambda each: each.is_list):
         return "multi-label"
-    if _named(free, _LABELS + _VALUES, _is_measured):
+    if _named(free, _LABELS, lambda each: each.is_measured):
         return "regression"
     if _named(free, _LABELS, _may_be_label):
         return "classification"
+    if _named(free, _VALUES, lambda each: each.is_measured):
+        return "regression"
     answer = _named(free, _RESPONSES)
-    if answer and not given.text and _named(free, _PROMPTS):
+    if answer and not given.text and _named(free, _PROMPTS) and not any(is_joined(each.name) for each in free):
         keys = {each.key for each in free}
         return "generation" if not answer.is_class or keys & {"prompt", "instruction"} else "classification"
     if len(_flags(free)) > 1:
         return "multi-label"
-    return "classification" if _label(free) else "generation"
+    if (label := _label(free)) and not label.is_list:
+        return "classification"
+    if any(each.is_list and each.may_label for each in free):
+        return "multi-label"
+    return "regression" if any(each.is_measured for each in _numbers(free)) else "generation"
 
 
 def _missing(columns: Columns, task: TaskName) -> str | None:
@@ -174,7 +190,9 @@ def _for_a_head(free: Sequence[Profile], given: Columns, traits: Traits) -> dict
     elif traits.independent and (codes := _codes(free)):
         keys["codes"], free = (codes.name, "it lists codes"), [each for each in free if each is not codes]
     elif traits.independent and (flags := _flags(free)):
-        keys["labels"] = [each.name for each in flags], "these columns hold only yes or no"
+        keys["labels"] = {each.name.removeprefix(f"{JOINED}."): each.name for each in flags}, "they hold yes or no"
+        if foreign := {each.name: _as_flags(each) for each in flags if not each.values.keys() <= FLAG_VALUES}:
+            keys["map"] = foreign | given.map, "these columns say yes and no in another way"
         free = [each for each in free if each not in flags]
     elif traits.exclusive and (label := _label(free)):
         rivals = [each.name for each in _classes(free) if each is not label]
@@ -198,6 +216,11 @@ def _for_generation(free: Sequence[Profile], given: Columns) -> dict[str, tuple[
     half_given = given.prompt or given.response
     if not half_given and (chat := next((each for each in free if each.is_chat), None)):
         return {"messages": (chat.name, "it holds conversations")}
+    if not half_given and (pair := _write_up(free)):
+        return {
+            "prompt": _slot(pair[0], "the other text is written from it"),
+            "response": _slot(pair[1], "by its name"),
+        }
     prompt, response = _named(free, _PROMPTS), _named(free, _RESPONSES)
     prose = [each for each in free if each.is_prose and each not in (prompt, response)]
     keys: dict[str, tuple[Any, str]] = {}
@@ -212,6 +235,12 @@ def _for_generation(free: Sequence[Profile], given: Columns) -> dict[str, tuple[
     elif not given.response and prose and (prompt or given.prompt):
         keys["response"] = _slot(prose[-1], "the last column of sentences")
     return keys if half_given or len(keys) == 2 else _text(free, _TEXTS)
+
+
+def _write_up(free: Sequence[Profile]) -> tuple[Profile, Profile] | None:
+    """A dialogue and its note, or findings and their impression."""
+    source, note = (_named(free, names, lambda each: each.is_prose) for names in (_SOURCES, _WRITTEN_UP))
+    return (source, note) if source and note else None
 
 
 def _text(free: Sequence[Profile], names: Sequence[str]) -> dict[str, tuple[Any, str]]:
@@ -234,29 +263,34 @@ def _spans(free: Sequence[Profile]) -> Profile | None:
 
 def _codes(free: Sequence[Profile]) -> Profile | None:
     named = _named(free, _CODES + _LABELS, lambda each: each.is_list)
-    return named or (None if _flags(free) else _named(free, _CODES) or next((e for e in free if e.is_list), None))
+    lists = (each for each in free if each.is_list and each.may_label)
+    return named or (None if _flags(free) else _named(free, _CODES) or next(lists, None))
+
+
+def _numbers(free: Sequence[Profile]) -> list[Profile]:
+    return [each for each in free if each.is_number and not each.is_personal and each.key not in _ABOUT_THE_PATIENT]
 
 
 def _number(free: Sequence[Profile]) -> Profile | None:
-    numbers = [each for each in free if each.is_number]
-    return _named(numbers, _LABELS + _VALUES) or next(reversed(numbers), None)
+    numbers = [each for each in _numbers(free) if each.is_measured] or _numbers(free)
+    return _named(_numbers(free), _LABELS + _VALUES) or next(reversed(numbers), None)
 
 
-def _is_measured(column: Profile) -> bool:
-    """Whole numbers could be classes, and a number for a diagnosis is a code."""
-    fractions = any(not _is_whole(value) for value in column.values)
-    return column.is_number and fractions and len(column.values) > 10 and column.key != "diagnosis"
+def _as_flags(column: Profile) -> dict[str, str]:
+    return {value: yes_or_no(value) or value for value in sorted(column.values)}
 
 
 def _classes(free: Sequence[Profile]) -> list[Profile]:
     """The only column of words is the text, however few its values."""
     worded = [each for each in free if each.has_words]
-    classes = [each for each in free if each.is_class and each.key not in _ABOUT_THE_PATIENT + _TEXTS]
+    classes = [
+        each for each in free if each.is_class and each.may_label and each.key not in _ABOUT_THE_PATIENT + _TEXTS
+    ]
     return [each for each in classes if worded and worded != [each]]
 
 
 def _may_be_label(column: Profile) -> bool:
-    return column.is_class or (column.key == "label" and not column.is_prose)
+    return column.is_class or (column.key == "label" and not (column.is_prose or column.is_structured))
 
 
 def _flags(free: Sequence[Profile]) -> list[Profile]:

@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from silotune.data.cells import Choices, UnusableRowError, fold, listed, shown, text_of
-from silotune.data.inspect.guess import Guess, guess, in_order, label_counts, merge_spellings, open_table
+from silotune.data.cells import Choices, Names, UnusableRowError, fold, listed, shown, text_of
+from silotune.data.inspect.guess import Guess, guess, passed_over
+from silotune.data.inspect.identifying import is_telling
+from silotune.data.inspect.labels import SiteLabels, in_one_spelling, in_order, publishable
 from silotune.data.inspect.lengths import Ruler
+from silotune.data.inspect.opening import open_table
 from silotune.data.inspect.pairing import SiteFiles
-from silotune.data.inspect.profile import likely_unit, profiles
+from silotune.data.inspect.profile import Profile, likely_unit, profiles
 from silotune.data.inspect.survey import Survey
 from silotune.data.readers.table import Table, read_table
 from silotune.data.records import to_records
@@ -22,8 +25,6 @@ from silotune.schema.columns import Columns
 from silotune.schema.findings import FileCheck
 from silotune.schema.settings import Privacy, Training
 from silotune.schema.tasks import TaskName, traits_of
-
-_RARE = 5
 
 
 @dataclass(frozen=True)
@@ -46,34 +47,45 @@ def propose(
     sites: Sequence[SiteFiles], given: Columns, task: TaskName | None, *, without_unit: bool = False
 ) -> Proposal:
     """Every file is then read with the proposed settings, so a file that would stop the job raises `InputError`."""
-    guesses: list[Guess] = []
-    counts: list[Counter[str]] = []
+    read: list[SiteLabels] = []
     values: list[float] = []
+    warnings: list[str] = []
     for files in sites:
-        table, reading = open_table(files.train, given)
-        guesses.append(_guess(table, reading, task, guesses[0] if guesses else None, without_unit))
-        counts.append(label_counts(table, guesses[-1]))
-        if traits_of(guesses[0].task).numeric:
+        table, reading = open_table(files.train, Columns(join=files.join).over(given) if files.join else given)
+        found = profiles(table)
+        guessed = _guess(table, found, reading, task, read[0].guess if read else None, without_unit)
+        if files.join:
+            guessed = replace(guessed, reasons=guessed.reasons | {"join": "the keys of these two files match"})
+        read.append(SiteLabels.of(table, found, guessed))
+        if traits_of(guessed.task).numeric:
             values += [
-                each.value for each in to_records(table, guesses[-1].columns, guesses[0].task, [], strict=False).records
+                each.value for each in to_records(table, guessed.columns, guessed.task, [], strict=False).records
             ]
-    task = guesses[0].task
-    totals = merge_spellings(sum(counts, Counter()))
-    flags = {fold(name): name for each in reversed(guesses) for name in each.columns.labels or ()}
-    traits, warnings = traits_of(task), []
-    if traits.independent and (rare := [code for code, count in totals.items() if count < _RARE]):
-        warnings.append(f"Codes that fewer than {_RARE} rows have are left out of `labels`: {len(rare):,}.")
-        totals = Counter({code: count for code, count in totals.items() if count >= _RARE})
-    labels = [*flags.values(), *(label for label in in_order(totals) if fold(label) not in flags)]
+        if not task and guessed.columns.is_plain_text and traits_of(guessed.task).generates and len(read) == 1:
+            warnings.append(_no_label(passed_over(found)))
+    read = in_one_spelling(read)
+    first, (totals, more) = read[0].guess, publishable(read)
+    flags = {fold(name): name for each in reversed(read) for name in each.guess.columns.labels or ()}
+    traits, labels = traits_of(first.task), [*flags.values(), *(x for x in in_order(totals) if fold(x) not in flags)]
     if not traits.exclusive and len(labels) < traits.least_labels:
         raise InputError(f"{sites[0].train}: no label occurs often enough to learn. Check the file, and --task.")
     if traits.exclusive and len(labels) < 2:
         raise InputError(
-            f"{sites[0].train}: the column {shown(guesses[0].columns.label or '')} holds only {labels}, "
+            f"{sites[0].train}: the column {shown(first.columns.label or '')} holds only {labels}, "
             "and a classifier needs two labels. Name another column with --set label=COLUMN, or choose another --task."
         )
-    proposed = [_verified(files, each, labels) for files, each in zip(sites, guesses, strict=True)]
-    return Proposal(task, labels, proposed, warnings + _label_warnings(totals, counts), _round_range(values))
+    proposed = [_verified(files, each.guess, labels) for files, each in zip(sites, read, strict=True)]
+    if len(proposed) > 2 and all(site.check.units and site.check.units.count == 1 for site in proposed):
+        raise InputError("Each file holds one patient, and would become a site named after it. Put them in one file.")
+    return Proposal(first.task, labels, proposed, warnings + more, _round_range(values))
+
+
+def _no_label(unsure: Sequence[str]) -> str:
+    doubt = f" The values of {listed(unsure)} could be names or ids, so they were not taken." if unsure else ""
+    return (
+        f"No column looks like a label, so the job learns to write such texts.{doubt} To classify them, name the "
+        "column with --set label=COLUMN, or give the file of outcomes too."
+    )
 
 
 def _round_range(values: Sequence[float]) -> list[float] | None:
@@ -86,12 +98,20 @@ def _round_range(values: Sequence[float]) -> list[float] | None:
     return [float(f"{end:.12g}") for end in (low, high if high > low else low + step)]
 
 
-def _guess(table: Table, given: Columns, task: TaskName | None, first: Guess | None, without_unit: bool) -> Guess:
+def _guess(
+    table: Table,
+    found: Sequence[Profile],
+    given: Columns,
+    task: TaskName | None,
+    first: Guess | None,
+    without_unit: bool,
+) -> Guess:
     """The first site's keys, as far as this file has their columns, since all sites must learn the same thing."""
-    found, names, reasons = profiles(table), Choices(table.columns), dict[str, str]()
+    names, reasons = Names(each.name for each in found), dict[str, str]()
     for key, reason in first.reasons.items() if first else ():
         same = Columns(**{key: getattr(first.columns, key)}) if first else Columns()
-        if key != "file_format" and all(names.find(name) for name in named_columns(same)):
+        named = named_columns(same)
+        if named and key != "labels" and all(map(names.find, named)):
             given, reasons[key] = same.over(given), reason
     own = guess(table, found, given, first.task if first else task)
     columns, reasons = own.columns, reasons | own.reasons
@@ -99,6 +119,11 @@ def _guess(table: Table, given: Columns, task: TaskName | None, first: Guess | N
         columns = Columns(unit=unit).over(columns)
         is_patient = any(each.name == unit and each.is_patient for each in found)
         reasons["unit"] = "it is named like a patient's id" if is_patient else "it is an id that several rows share"
+    if odd := [name for name in named_columns(columns) if is_telling(" ".join(name.split()))]:
+        raise InputError(
+            f"{table.source}: the column name {shown(odd[0])} looks like a record's own value. If the file has no "
+            """header row, name its columns with --set 'header=["a", "b"]'. Otherwise rename the column."""
+        )
     return Guess(own.task, columns, reasons)
 
 
@@ -120,36 +145,26 @@ def _with_exclusions(guessed: Guess, tables: Sequence[Table], labels: Sequence[s
     templates = [getattr(columns, key) for key in ("text", "text_pair", "prompt", "response")]
     slots = [parse_template(template, "text").columns for template in templates if template]
     needed = [name for name in (label, columns.unit, *(names[0] for names in slots if len(names) == 1)) if name]
-    rules, left_out = rules_of(columns), Counter[tuple[str, str]]()
+    rules, empty, usable, others = rules_of(columns), Counter[str](), dict[str, str](), 0
     for row in (row for table in tables for row in table.rows):
         # Whatever else is wrong with a row is reported when the proposal is checked.
         with suppress(UnusableRowError, RecursionError):
-            for name in needed if rules.passes(row) else ():
-                value = text_of(rules.mapped(row), name)
-                if not value or (name == label and traits.exclusive and not known.find(value) and is_valid(value)):
-                    left_out[name, text_of(row, name)] += 1
-                    break
-    if not left_out:
-        return guessed
-    exclude = {name: list(values) for name, values in columns.exclude.items()}
-    for name, value in left_out:
-        exclude.setdefault(name, []).append(value)
-    causes = [
-        f"{count:,} whose {shown(name)} is {f'{shown(value)}, which no training file has' if value else 'empty'}"
-        for (name, value), count in left_out.most_common(5)
-    ]
-    reason = f"rows are left out: {'; '.join(causes)}{'; and more' if len(left_out) > len(causes) else ''}"
-    return Guess(guessed.task, Columns(exclude=exclude).over(columns), guessed.reasons | {"exclude": reason})
-
-
-def _label_warnings(totals: Counter[str], counts: Sequence[Counter[str]]) -> list[str]:
-    warnings = []
-    if rare := [label for label, count in totals.items() if count < _RARE]:
-        warnings.append(
-            f"Fewer than {_RARE} rows have the label {listed(rare)}. No epsilon covers the list of labels, which shows "
-            "that they occur. Merge them with `map`, or leave them out with `exclude`."
-        )
-    spelt = [set(map(fold, each)) for each in counts]
-    if totals and any(spelt[0].isdisjoint(other) for other in spelt[1:]):
-        warnings.append("Some sites share no label. If they spell the same classes differently, rename with `map`.")
-    return warnings
+            if not rules.passes(row):
+                continue
+            if lacking := next((name for name in needed if not text_of(rules.mapped(row), name)), None):
+                empty[lacking] += 1
+            elif label and traits.exclusive and known.find(value := text_of(rules.mapped(row), label)):
+                usable.setdefault(fold(text_of(row, label)), text_of(row, label))
+            elif label and traits.exclusive:
+                others += is_valid(value)
+    reasons = dict(guessed.reasons)
+    if empty:
+        exclude = columns.exclude | {name: [*columns.exclude.get(name, []), ""] for name in empty}
+        columns = Columns(exclude=exclude).over(columns)
+        causes = (f"{count:,} whose {shown(name)} is empty" for name, count in empty.most_common())
+        reasons["exclude"] = f"rows are left out: {'; '.join(causes)}"
+    if others and label:
+        # The other values are not named, since they may be no labels at all.
+        columns = Columns(filter=columns.filter | {label: sorted(usable.values())}).over(columns)
+        reasons["filter"] = f"rows are left out: {others:,} whose {shown(label)} is not among `labels`"
+    return Guess(guessed.task, columns, reasons)

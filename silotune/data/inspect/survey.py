@@ -13,7 +13,7 @@ from silotune.data import advice
 from silotune.data.cells import fold, listed, shown, without_point
 from silotune.data.inspect.guess import Guess
 from silotune.data.inspect.lengths import Ruler, characters, spread, texts_of
-from silotune.data.inspect.profile import likely_unit, profiles, safe_text
+from silotune.data.inspect.profile import likely_unit, profiles, safe_cell, safe_text
 from silotune.data.readers.parsed import Fault
 from silotune.data.readers.table import Table
 from silotune.data.record import Record
@@ -102,6 +102,8 @@ class Survey:
 
     def _failures(self, table: Table, found: Records) -> tuple[list[str], list[str]]:
         """The errors, which are those that a run gives; and the warnings."""
+        if table.joined and table.joined.shared_keys:
+            return [advice.shared_keys(table.joined)], []
         if found.records and not found.faults:
             return [], []
         if found.records and self.guess.reasons:
@@ -149,7 +151,8 @@ def _as_read(table: Table, labelled: Sequence[str]) -> dict[str, Any]:
         "rows": len(table.rows),
         "columns": list(map(_writable, table.columns)),
         "sha256": _fingerprint(table, set(map(fold, labelled))),
-        "reading": list(table.notes),
+        "reading": list(map(_writable, table.notes)),
+        "joined": table.joined,
     }
 
 
@@ -168,8 +171,7 @@ def _fingerprint(table: Table, loose: Set[str]) -> str:
 
 
 def _ids(table: Table, column: str) -> Counter[str]:
-    names = [name for name in table.columns if fold(name) == fold(column)]
-    return Counter(text for row in table.rows for name in names if (text := safe_text(row.get(name))))
+    return Counter(filter(None, (safe_text(safe_cell(row, column)) for row in table.rows)))
 
 
 def _duplicates(records: Sequence[Record]) -> tuple[int, int]:
@@ -186,7 +188,7 @@ def _skipped(table: Table, faults: Sequence[Fault]) -> list[Skipped]:
     for fault in faults:
         kinds[fault.fix].append(fault)
     return [
-        Skipped(count=len(kind), first=[f"{table.where(f.place)}: {f.cause}" for f in kind[:_ROWS_SHOWN]], fix=fix)
+        Skipped(count=len(kind), first=[f"{table.where(f)}: {f.cause}" for f in kind[:_ROWS_SHOWN]], fix=fix)
         for fix, kind in kinds.items()
     ]
 

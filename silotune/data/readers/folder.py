@@ -57,6 +57,14 @@ def read_texts(folder: Path, source: str, encoding: str | None, limits: Limits, 
     return parsed
 
 
+def without_ending(name: str) -> str:
+    return name.rpartition(".")[0] if name.lower().endswith(_ENDINGS) else name
+
+
+def has_texts(folder: Path) -> bool:
+    return bool(_listing(folder)[0])
+
+
 def _listing(folder: Path) -> tuple[list[str], list[str]]:
     """The text files, and all else that is not hidden. A link to a folder is not followed, since it may be a loop."""
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from statistics import median
 
-from silotune.data.cells import fold
+from silotune.data.cells import fold, loose
 from silotune.data.readers.parsed import Fault
 from silotune.data.readers.quoting import Dialect, split_rows
 
@@ -28,11 +28,12 @@ class Expected:
     """The one that the settings name, where they name no other."""
 
     def hits(self, cells: Sequence[str]) -> int:
-        return len(_folded(cells) & self.names)
+        return len({*map(loose, _folded(cells))} & {*map(loose, self.names)})
 
     def is_header(self, cells: Sequence[str]) -> bool:
         """The first such row is the header, whatever the rows below it hold. A name alone could be a title."""
-        return self.hits(cells) > 1 or (self.sole in _folded(cells) and _count_filled(cells) > 1)
+        alone = self.sole is not None and loose(self.sole) in map(loose, _folded(cells))
+        return self.hits(cells) > 1 or (alone and _count_filled(cells) > 1)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from silotune.schema.findings import Joined
+
 
 @dataclass(frozen=True, slots=True)
 class Fault:
@@ -12,6 +14,8 @@ class Fault:
     """The row's line, or its number in formats without lines. Both count from 1."""
     cause: str
     fix: str
+    elsewhere: str | None = None
+    """The file and place, where the row is in another file than the table's own."""
 
 
 @dataclass
@@ -25,6 +29,7 @@ class Parsed:
     notes: list[str] = field(default_factory=list)
     doubts: list[str] = field(default_factory=list)
     detected: list[str] = field(default_factory=list)
+    joined: Joined | None = None
 
     def add(self, place: int, row: dict[str, Any]) -> None:
         self.rows.append(row)

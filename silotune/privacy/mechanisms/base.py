@@ -46,21 +46,25 @@ class Explanation:
     """What holds for someone with records at several sites."""
 
 
-class SiteRound(Protocol):
-    """One round at a site. A mechanism reaches the site's budget and data only through this."""
-
-    spec: JobSpec
-    epsilon: float | None
-    noise_factor: float
+class SumRound(Protocol):
+    """A round that releases one sum. A mechanism reaches the site's budget and data only through this."""
 
     def charge(self) -> Plan | None:
         """Pay for the round, or for as much of it as is left. None if nothing is left."""
 
     def clipped_total(self, plan: Plan) -> torch.Tensor:
-        """In stages: the sum of the units' clipped vectors, over a fresh sample."""
+        """The sum of the units' clipped vectors, over a fresh sample."""
 
     def trained_here(self) -> torch.Tensor:
-        """In stages: true at each coordinate of that sum but those of labels that the site does not supervise."""
+        """True at each coordinate of that sum but those of labels that the site does not supervise."""
+
+
+class SiteRound(SumRound, Protocol):
+    """Any round of training at a site."""
+
+    spec: JobSpec
+    epsilon: float | None
+    noise_factor: float
 
     def record_unbounded(self) -> None:
         """Note in the ledger that the round has no guarantee."""
@@ -106,6 +110,8 @@ class Mechanism:
     """How many sites of a cohort of this size are counted on for the noise."""
     site_round: Callable[[SiteRound], tuple[int, Tensors] | None]
     """The steps taken and the tensors to send, or None if the budget is spent."""
+    site_sum: Callable[[SumRound], tuple[int, Tensors]] | None
+    """The same for a round that releases one noisy sum. None where the mechanism has no such round."""
     guarantee: Callable[[Privacy, str, float | None, Account | None], Guarantee]
     """Given the unit, the site's epsilon in the job, and its account."""
     explain: Callable[[Guarantee], Explanation]

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from silotune.privacy.mechanisms.base import RELEASE, Explanation, Mechanism, Releases, SiteRound, Tensors
+from silotune.privacy.mechanisms.base import RELEASE, Explanation, Mechanism, Releases, SiteRound, SumRound, Tensors
 from silotune.privacy.mechanisms.wording import BOUND, EACH_UNIT, EVERYONE, proved
 
 _EXPLANATION = Explanation(
@@ -19,10 +19,14 @@ _EXPLANATION = Explanation(
 
 
 def _site_round(site: SiteRound) -> tuple[int, Tensors] | None:
+    if site.spec.stages:
+        return _site_sum(site)
     plan = site.charge()
-    if not site.spec.stages:
-        return (plan.steps, site.on_wire(site.train(plan))) if plan else None
-    own = site.trained_here()
+    return (plan.steps, site.on_wire(site.train(plan))) if plan else None
+
+
+def _site_sum(site: SumRound) -> tuple[int, Tensors]:
+    plan, own = site.charge(), site.trained_here()
     release = plan.on_grid(site.clipped_total(plan)) * own if plan else torch.zeros(len(own))
     return int(plan is not None), {RELEASE: release.float().numpy()}
 
@@ -43,6 +47,7 @@ MECHANISM = Mechanism(
     releases=lambda spec, size: Releases(spec.batch_size(size) / size, spec.training.local_steps),
     honest_sites=lambda privacy, cohort: 1,
     site_round=_site_round,
+    site_sum=_site_sum,
     guarantee=lambda privacy, unit, epsilon, account: proved(privacy, unit, account, f"for each {unit}"),
     explain=lambda guarantee: _EXPLANATION,
     at_several_sites=lambda schedules, floor: (

@@ -28,6 +28,7 @@ MECHANISM = Mechanism(
     releases=lambda spec, size: None,
     honest_sites=lambda privacy, cohort: 1,
     site_round=_site_round,
+    site_sum=None,
     guarantee=lambda privacy, unit, epsilon, account: Guarantee(mechanism="none", unit=unit, statement="no privacy"),
     explain=lambda guarantee: unprotected("This run was trained without privacy."),
     at_several_sites=lambda schedules, floor: None,

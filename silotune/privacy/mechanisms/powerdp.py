@@ -88,6 +88,7 @@ MECHANISM = Mechanism(
     releases=lambda spec, size: Releases(spec.privacy.powerdp.rate, 1),
     honest_sites=lambda privacy, cohort: 1,
     site_round=_site_round,
+    site_sum=None,
     guarantee=_guarantee,
     explain=_explain,
     at_several_sites=_as_a_group,

@@ -13,7 +13,7 @@ import torch
 from scipy.optimize import brentq
 
 from silotune.privacy import exact
-from silotune.privacy.mechanisms.base import RELEASE, Explanation, Mechanism, Releases, SiteRound, Tensors
+from silotune.privacy.mechanisms.base import RELEASE, Explanation, Mechanism, Releases, SumRound, Tensors
 from silotune.privacy.mechanisms.wording import BOUND, EACH_UNIT, EVERYONE, proved
 from silotune.privacy.plan import noise_alone
 from silotune.privacy.schedule import Schedule
@@ -29,7 +29,7 @@ def _honest_sites(privacy: Privacy, cohort: int) -> int:
     return max(1, cohort - privacy.dishonest_sites)
 
 
-def _site_round(site: SiteRound) -> tuple[int, Tensors]:
+def _site_sum(site: SumRound) -> tuple[int, Tensors]:
     """Only rounding follows the noise. A site whose budget is spent still owes the others its share."""
     plan = site.charge()
     release = plan.on_grid(site.clipped_total(plan)) if plan else noise_alone(len(site.trained_here()))
@@ -115,7 +115,8 @@ MECHANISM = Mechanism(
     approves_automatically=False,
     releases=lambda spec, size: Releases(spec.batch_size(size) / size, 1),
     honest_sites=_honest_sites,
-    site_round=_site_round,
+    site_round=_site_sum,
+    site_sum=_site_sum,
     guarantee=_guarantee,
     explain=_explain,
     at_several_sites=_as_a_group,

@@ -36,6 +36,7 @@ MECHANISM = Mechanism(
     releases=lambda spec, size: None,
     honest_sites=lambda privacy, cohort: 1,
     site_round=_site_round,
+    site_sum=None,
     guarantee=lambda privacy, unit, dial, account: Guarantee(
         mechanism="weight-noise", unit=unit, statement=f"no formal guarantee (weight noise at dial {dial:g})"
     ),

@@ -1,0 +1,145 @@
+"""Outcomes from a second file, joined to the notes. A note stays one row, however many outcomes it has.
+
+A row of outcomes that names a patient reaches only that patient's notes. One that names none belongs to whoever has
+its key. Nothing here asks what other notes hold, so no patient's presence changes another's row.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from silotune.data.cells import Names, Row, UnusableRowError, as_text, cell_of, listed, loose, shown, text_of
+from silotune.data.readers.fhir import without_type
+from silotune.data.readers.folder import without_ending
+from silotune.data.readers.parsed import Fault, Parsed
+from silotune.data.rules import rules_of
+from silotune.errors import InputError
+from silotune.schema.columns import Columns, Join
+from silotune.schema.findings import Joined
+
+JOINED = "joined"
+"""The column that says whether a note has a match, and the start of the names of the second file's columns."""
+MOST_MATCHES = 10_000
+
+_Key = tuple[bytes, bytes]
+"""A row's key and its patient."""
+
+
+def join(notes: Parsed, outcomes: Parsed, source: str, columns: Columns) -> None:
+    """Adds the outcomes' columns to `notes`."""
+    settings = columns.join
+    assert settings is not None
+    _check_columns(notes, outcomes, source, settings)
+    read = key_reader(notes.place_name)
+    own_unit = columns.unit if columns.unit and not is_joined(columns.unit) else None
+    their_unit = next((theirs for own, theirs in settings.on.items() if loose(own) == loose(own_unit or "")), own_unit)
+    rules = rules_of(Columns(filter=settings.filter))
+    rows = [row for row in outcomes.rows if _or(False, rules.passes, row)]
+    ours, theirs = (
+        [(read(row, names), read(row, [unit]) if unit else b"") for row in table]
+        for table, names, unit in ((notes.rows, [*settings.on], own_unit), (rows, [*settings.on.values()], their_unit))
+    )
+    groups, matches = _matches(ours, theirs)
+
+    merged = {at: _merged([rows[each] for each in groups[at]]) for at in set(matches) if at is not None}
+    kept, faults = list[int](), list[Fault]()
+    for position, (row, match) in enumerate(zip(notes.rows, matches, strict=True)):
+        row |= {JOINED: "no"} if match is None else merged[match]
+        if cause := match is not None and _unusable(row, len(groups[match]), columns.unit):
+            faults.append(Fault(notes.places[position], cause, "Join on a column that names one note or one patient."))
+        else:
+            kept.append(position)
+    notes.rows, notes.places = [notes.rows[at] for at in kept], [notes.places[at] for at in kept]
+    notes.malformed += faults + [_elsewhere(fault, outcomes, settings.file) for fault in outcomes.malformed]
+    notes.columns = list(dict.fromkeys([*notes.columns, JOINED, *(f"{JOINED}.{name}" for name in outcomes.columns)]))
+    notes.doubts += [f"{settings.file}: {doubt}" for doubt in outcomes.doubts]
+    notes.detected += [f"join.{key}" for key in outcomes.detected]
+    patients: dict[int, set[bytes]] = {}
+    for match, (_, patient) in zip(matches, ours, strict=True):
+        if match is not None and own_unit:
+            patients.setdefault(match, set()).add(patient)
+    notes.joined = Joined(
+        file=settings.file,
+        rows=len(rows),
+        matched=len(matches) - matches.count(None),
+        unmatched=matches.count(None),
+        unused=len(rows) - sum(len(groups[at]) for at in merged),
+        repeated_keys=sum(len(group) > 1 for group in groups),
+        shared_keys=sum(len(each) > 1 for each in patients.values()),
+    )
+
+
+def is_joined(column: str) -> bool:
+    return loose(column.partition(".")[0]) == JOINED
+
+
+def key_reader(place_name: str) -> Callable[[Row, Sequence[str]], bytes]:
+    """For notes with this kind of place, and the file that is joined to them. A key is empty unless all its parts are
+    there. Like units, keys are compared exactly, apart from a file's ending and the type in a FHIR reference."""
+    plain: Callable[[str], str] = {"file": without_ending, "resource": without_type}.get(place_name, str)
+
+    def read(row: Row, names: Sequence[str]) -> bytes:
+        parts = [plain(_or("", text_of, row, name)) for name in names]
+        return ascii(parts).encode() if all(parts) else b""
+
+    return read
+
+
+def _check_columns(notes: Parsed, outcomes: Parsed, source: str, settings: Join) -> None:
+    wanted = (source, notes, [*settings.on]), (settings.file, outcomes, [*settings.on.values(), *settings.filter])
+    for file, table, names in wanted:
+        for name in names if table.columns else ():
+            if not Names(table.columns).holds(name):
+                raise InputError(f"{file} has no column {shown(name)} for `join`. Choose from {listed(table.columns)}.")
+
+
+def _matches(notes: Sequence[_Key], outcomes: Sequence[_Key]) -> tuple[list[list[int]], list[int | None]]:
+    """The outcomes in groups with one key and patient, and each note's group. Grouping first keeps the work linear."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    def table(keys: Sequence[_Key]) -> pa.Table:
+        key, patient = (pa.array((each[side] for each in keys), pa.large_binary(), size=len(keys)) for side in (0, 1))
+        return pa.table({"key": key, "patient": patient, "row": pa.array(range(len(keys)), pa.int64())})
+
+    grouped = table(outcomes).filter(pc.field("key") != b"")
+    grouped = grouped.group_by(["key", "patient"], use_threads=False).aggregate([("row", "list")])
+    groups = grouped.select(["key", "patient"]).append_column("named", pa.array(range(len(grouped)), pa.int64()))
+    unnamed = groups.filter(pc.field("patient") == b"").select(["key", "named"]).rename_columns(["key", "unnamed"])
+    found = table(notes).join(groups, ["key", "patient"], use_threads=False).join(unnamed, "key", use_threads=False)
+    found = found.sort_by("row")
+    return grouped["row_list"].to_pylist(), pc.coalesce(found["named"], found["unnamed"]).to_pylist()
+
+
+def _merged(rows: Sequence[Row]) -> dict[str, Any]:
+    """A column in which the rows differ becomes the list of its values."""
+    if len(rows) == 1:
+        return {JOINED: "yes"} | {f"{JOINED}.{name}": cell for name, cell in rows[0].items()}
+    cells: dict[str, dict[str, Any]] = {}
+    for row in rows[:MOST_MATCHES]:
+        for name, cell in row.items():
+            if text := _or("", as_text, cell):
+                cells.setdefault(f"{JOINED}.{name}", {}).setdefault(text, cell)
+    lists = {name: list(values.values()) for name, values in cells.items()}
+    return {JOINED: "yes"} | {name: values if len(values) > 1 else values[0] for name, values in lists.items()}
+
+
+def _unusable(row: Row, matches: int, unit: str | None) -> str | None:
+    if matches > MOST_MATCHES:
+        return f"its key has {matches:,} rows in the joined file, above the limit of {MOST_MATCHES:,}"
+    if unit and is_joined(unit) and isinstance(_or(None, cell_of, row, unit), list):
+        return "the joined file gives it several patients"
+    return None
+
+
+def _elsewhere(fault: Fault, table: Parsed, file: str) -> Fault:
+    title = shown(table.place_titles[fault.place - 1]) if table.place_titles and fault.place else fault.place
+    return replace(fault, place=0, elsewhere=fault.elsewhere or f"in {file}, {table.place_name} {title}")
+
+
+def _or(default: Any, read: Callable[..., Any], *arguments: Any) -> Any:
+    """No row may fail the whole file."""
+    try:
+        return read(*arguments)
+    except (UnusableRowError, RecursionError):
+        return default
