@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +51,8 @@ def check(
         raise InputError(f"`max_length` is {max_length}. Give a positive number of tokens.")
     table, given = open_table(locate(str(file), Path.cwd()), settings_of(columns))
     try:
-        guessed = guess(table, profiles(table), given, task)
+        # What is found stays with the file, so here a label may be guessed though it could be a name.
+        guessed = guess(table, [replace(each, like_names=False) for each in profiles(table)], given, task)
     except NoGuessError as error:
         if task or test or columns:
             raise

@@ -8,7 +8,6 @@ from typing import Any
 from pydantic import ValidationError
 
 from silotune.api.model_lock import model_lock
-from silotune.data.cells import Names
 from silotune.data.layouts import with_documents
 from silotune.data.readers.table import locate, read_table
 from silotune.data.record import Record
@@ -127,8 +126,7 @@ def read_labelled(source: str, job: Job) -> list[Record]:
     columns = job.first_columns
     table = read_table(source, columns)
     columns = with_documents(columns, table.notes)
-    present = Names(table.columns)
-    if labels := {label: name for label, name in (columns.labels or {}).items() if present.holds(name)}:
+    if labels := {label: name for label, name in (columns.labels or {}).items() if table.holds(name)}:
         columns = columns.model_copy(update={"labels": labels})
     records = to_records(table, columns, job.task, job.labels, strict=True).records
     check_groups(source, columns, records)

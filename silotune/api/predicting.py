@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from silotune.api.model_lock import model_lock
-from silotune.data.cells import Names, UnusableRowError, listed, shown, text_of, valid
+from silotune.data.cells import UnusableRowError, listed, shown, text_of, valid
 from silotune.data.inspect.lengths import Ruler
 from silotune.data.readers.table import locate, read_table
 from silotune.data.record import Example, Record, Turn
@@ -88,8 +88,8 @@ def predict(
         )
     longest = max(len(prompt.ids) for prompt in prompts)
     # A prompt leaves room for its answer, so there the longest shows where the cut was.
-    if recipe.cuts_texts and (recipe.traits.generates or longest == encoder.max_length):
-        _say_what_is_cut(records, Ruler(longest, architecture.source))
+    if recipe.traits.generates or longest == encoder.max_length:
+        _say_what_is_cut(records, Ruler(longest, architecture.source, recipe.cuts_texts))
     return [replace(each, kept=cells) for each, cells in zip(found, kept, strict=True)] if keep else found
 
 
@@ -105,7 +105,7 @@ def _thresholds(recipe: Recipe, calibration: Calibration | None, threshold: floa
 
 
 def _say_what_is_cut(records: Sequence[Record], ruler: Ruler) -> None:
-    if rows := [str(record.row + 1) for record in records if ruler.tokens(record) > ruler.limit]:
+    if rows := [str(record.row + 1) for record in records if ruler.unread(record, ruler.tokens(record))]:
         named = ", ".join(rows[:5]) + (f" and {len(rows) - 5:,} more" if len(rows) > 5 else "")
         log.warning("Texts are cut at %d tokens, so part of these rows was not read: %s.", ruler.limit, named)
 
@@ -135,7 +135,7 @@ def read_inputs(
     columns, recipe = given.over(info.columns), info.recipe
     table = read_table(source, columns)
     for column in keep:
-        if not Names(table.columns).holds(column):
+        if not table.holds(column):
             raise InputError(f"{source} has no column {shown(column)} to keep. Choose from {listed(table.columns)}.")
     records = to_records(table, columns, recipe.task, recipe.labels, strict=True, labelled=False).records
     try:

@@ -136,6 +136,10 @@ class LocalDataset:
             raise UnreadableError(f"{source} cannot be read. `silotune site check` says why.") from error
         if found.problems:
             log.warning("%d unusable rows count as zero. `silotune site check` shows them.", len(found.problems))
+        if passed_over := sum(bool(record.ignored) for record in found.records):
+            log.warning(
+                "%d rows have codes or entities that the job lacks. `silotune site jobs` names them.", passed_over
+            )
         return {record.row: record for record in found.records}, found.unusable
 
 

@@ -28,7 +28,7 @@ def no_rows(table: Table) -> str:
 
 def shared_keys(joined: Joined) -> str:
     return (
-        f"{joined.shared_keys:,} keys of {joined.file} match the notes of more than one patient, so one patient's "
+        f"{joined.shared_keys:,} keys of {joined.file} belong to more than one patient, so one patient's "
         "outcome would reach another's note. Add the patient's column to that file and to `join.on`."
     )
 

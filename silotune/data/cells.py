@@ -5,7 +5,7 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Set
 from decimal import Decimal
 from functools import lru_cache
 from typing import Any
@@ -97,9 +97,11 @@ class Names(Choices):
     def candidates(self, text: str) -> list[str]:
         return super().candidates(text) or self._loose.get(loose(text), [])
 
-    def holds(self, column: str) -> bool:
-        """Whether it is one of these, or a path into one."""
-        return bool(self.candidates(column)) or any(self.candidates(start) for start, _ in _cuts(column))
+
+def holds(columns: Iterable[str], flat: Set[str], column: str) -> bool:
+    """Whether it is one of the columns, or a path into one that can nest."""
+    names = _keys(tuple(columns))
+    return bool(names.candidates(column)) or any({*names.candidates(start)} - flat for start, _ in _cuts(column))
 
 
 @lru_cache(maxsize=256)

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from silotune.data import advice
-from silotune.data.cells import Names, UnusableRowError, listed, loose, shown, text_of
+from silotune.data.cells import Names, UnusableRowError, cell_of, listed, loose, shown, text_of
 from silotune.data.layouts import with_layout
 from silotune.data.readers.parsed import Fault
 from silotune.data.readers.table import Table
@@ -72,18 +72,28 @@ def to_records(
     if strict and faults:
         lines = [advice.unknown_labels(unknown, label_column, columns, labels)] if unknown else []
         raise InputError("\n".join([advice.summarise(table, faults), *lines]))
-    if strict and labelled and table.joined and table.joined.shared_keys:
-        raise InputError(advice.shared_keys(table.joined))
+    if strict and labelled and (unsound := unsound_settings(table, columns)):
+        raise InputError(unsound[0])
     if strict and not records:
         raise InputError(_nothing_left(table, rules))
     problems = [advice.describe(table, fault) for fault in faults]
     return Records(records, problems, filtered, tuple(faults), unknown, tuple(unusable))
 
 
+def unsound_settings(table: Table, columns: Columns) -> list[str]:
+    """Faults that leave no row unusable. They depend on the data, so a site reports them only to its own people."""
+    found = [advice.shared_keys(table.joined)] if table.joined and table.joined.shared_keys else []
+    paths = [each for each in (*columns.filter, *columns.exclude, *columns.map, columns.codes) if each and "." in each]
+    for path in paths:
+        with suppress(UnusableRowError, RecursionError):
+            if not Names(table.columns).candidates(path) and all(cell_of(r, path) in (None, []) for r in table.rows):
+                found.append(f"{table.source}: no row has the field {shown(path)}. Correct its path, or remove it.")
+    return found
+
+
 def _checked_rules(table: Table, columns: Columns, parser: RowParser, labelled: bool) -> Rules:
     """The rules that apply, once every column that they and the parser need is known to exist."""
     available = dict.fromkeys(table.columns)
-    names = Names(table.columns)
     needed = parser.inputs(available)
     targets = parser.targets(available)
     ruled = [(key, column) for key in ("filter", "exclude", "map") for column in getattr(columns, key)]
@@ -93,12 +103,12 @@ def _checked_rules(table: Table, columns: Columns, parser: RowParser, labelled: 
     else:
         optional = {loose(column) for _, column in targets}
         absent = {
-            column for key, column in ruled if not names.holds(column) and (key == "map" or loose(column) in optional)
+            column for key, column in ruled if not table.holds(column) and (key == "map" or loose(column) in optional)
         }
     # An empty JSON file has no column names to check.
     if table.columns or table.rows:
         for key, column in needed + [(key, column) for key, column in ruled if column not in absent]:
-            if not names.holds(column):
+            if not table.holds(column):
                 raise MissingColumnError(_missing(table, key, column))
     return rules_of(columns, without=absent)
 

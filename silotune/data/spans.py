@@ -17,7 +17,8 @@ _KEYS = (("start", "start_offset", "begin"), ("end", "end_offset"), ("label", "t
 
 def spans_in(cell: Any, text: str) -> list[tuple[int, int, str]]:
     """Each with its label, and without the space at its ends."""
-    if isinstance(cell, str):
+    in_a_table = isinstance(cell, str)
+    if in_a_table:
         try:
             cell = json.loads(cell) if cell.strip() else []
         except ValueError:
@@ -27,7 +28,15 @@ def spans_in(cell: Any, text: str) -> list[tuple[int, int, str]]:
     check_nesting(cell)
     if sum(map(is_quotation, cell or ())) > _MOST_QUOTATIONS:
         raise UnusableRowError(f"more than {_MOST_QUOTATIONS:,} spans have no offsets", _SHAPE)
-    return [span for item in cell or () for each in _placed(item, text) if (span := _span(each, text))]
+    spans = [span for item in cell or () for each in _placed(item, text) if (span := _span(each, text))]
+    # Reading a table turns each line ending into one character, also inside a cell.
+    first_break = text.find("\n") if in_a_table else -1
+    if first_break >= 0 and any(first_break < at and _is_inside_a_word(text, at) for span in spans for at in span[:2]):
+        raise UnusableRowError(
+            "a span after a line break starts or ends inside a word",
+            "Count a line ending as one character, or export the notes as JSON Lines, which keeps them as they are.",
+        )
+    return spans
 
 
 def without_overlaps(spans: Iterable[Span]) -> tuple[Span, ...]:
@@ -45,6 +54,11 @@ def is_quotation(item: Any) -> bool:
     if not (isinstance(item, dict) and isinstance(item.get("text"), str)):
         return False
     return [any(key in item for key in keys) for keys in _KEYS] == [False, False, True]
+
+
+def _is_inside_a_word(text: str, at: int) -> bool:
+    pair = text[at - 1 : at + 1]
+    return len(pair) == 2 and pair.isascii() and (pair.isalpha() or pair.isdigit())
 
 
 def _placed(item: Any, text: str) -> list[Any]:

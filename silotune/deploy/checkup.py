@@ -9,10 +9,10 @@ from typing import Literal
 
 import torch
 
-from silotune.data.advice import shared_keys, unpinned
+from silotune.data.advice import unpinned
 from silotune.data.readers.limits import UNLIMITED
 from silotune.data.readers.table import locate, located, read_table
-from silotune.data.records import to_records
+from silotune.data.records import to_records, unsound_settings
 from silotune.deploy.certificates import days_left
 from silotune.deploy.node import connection_of
 from silotune.errors import InputError
@@ -101,8 +101,7 @@ def _data(site: Site, folder: Path, name: str) -> _Said:
     for file in filter(None, (dataset.train, dataset.test)):
         table = read_table(locate(file, folder), columns, UNLIMITED)
         yield from (("warning", f"{file}: {advice}") for advice in unpinned([table]))
-        if table.joined and table.joined.shared_keys:
-            yield "problem", shared_keys(table.joined)
+        yield from (("problem", fault) for fault in unsound_settings(table, columns))
         found = to_records(table, columns, task, labels, strict=False)
         units.append({record.unit for record in found.records})
         text = f"{file} has {len(found.records):,} usable rows, of {len(units[-1]):,} units."

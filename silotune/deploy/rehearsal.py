@@ -6,12 +6,12 @@ Nothing that answers the server imports this, so no reply and no automatic appro
 import time
 from pathlib import Path
 
-from silotune.data.advice import shared_keys, unknown_labels
+from silotune.data.advice import unknown_labels
 from silotune.data.cells import listed
 from silotune.data.inspect.lengths import Ruler
 from silotune.data.readers.limits import UNLIMITED
 from silotune.data.readers.table import locate, located, read_table
-from silotune.data.records import Records, to_records
+from silotune.data.records import Records, to_records, unsound_settings
 from silotune.errors import InputError
 from silotune.io.logs import printable
 from silotune.privacy.mechanisms import mechanism_of
@@ -62,7 +62,7 @@ def rehearse(spec: JobSpec, site: Site, folder: Path) -> Rehearsal:
     said, concerns = _labels(spec, columns, found)
     findings |= {"Labels": said} if said else {}
     concerns = _too_few(dataset, len(records), rows, units) + concerns
-    concerns += [shared_keys(table.joined)] if table.joined and table.joined.shared_keys else []
+    concerns += unsound_settings(table, columns)
     if not spec.statistics:
         ruler = Ruler(spec.training.max_length, source, spec.cuts_texts)
         findings["Cut"] = ruler.said(records) or "Every text is read whole."

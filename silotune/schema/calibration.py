@@ -44,6 +44,10 @@ class Calibration(Strict):
     auroc: Probability | None = None
     """Of the rows that were calibrated on, as their histogram gives it."""
 
+    def without_thresholds(self) -> "Calibration":
+        """For a comparison with models that have none."""
+        return self.model_copy(update={"thresholds": {}})
+
     def misfit(self, labels: list[str]) -> str | None:
         if len(self.scale) not in (0, len(labels)) or len(self.shift) != len(self.scale):
             return "the calibration is for another number of labels"

@@ -8,7 +8,7 @@ from silotune.errors import InputError
 from silotune.io.files import load_json
 from silotune.schema.job import Job
 from silotune.schema.run import EarlierRun, Summary
-from silotune.training.adapter import INFO, load_info, load_weights
+from silotune.training.adapter import INFO, load_calibration, load_info, load_weights
 from silotune.training.architecture import Architecture, Weights
 
 
@@ -47,6 +47,8 @@ def earlier_runs(folder: Path) -> list[EarlierRun]:
     spent = info.spent
     if not spent and info.run and summary.is_file() and folder.name == "adapter":
         spent = spent_in(load_json(summary, Summary))
+    if (calibration := load_calibration(folder)) and calibration.source == "own":
+        spent = spent | {"(afterwards)": "recalibrated on a file's exact labels, with NO GUARANTEE for those in it"}
     return [*info.earlier, EarlierRun(run=info.run, spent=spent)]
 
 

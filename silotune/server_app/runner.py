@@ -1,5 +1,6 @@
 """A run from its first message to its adapter, leaving a true status however it ends."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -29,6 +30,8 @@ from silotune.server_app.tensorboard import round_log
 from silotune.strategies import DomainDPFedAvg, FedPower, FedSVD, FFALoRA, PowerDP, SiteFedAvg
 from silotune.training.adapter import load_calibration, load_weights, save_adapter
 from silotune.training.identity import backbone_digest
+
+log = logging.getLogger(__name__)
 
 
 def run_job(grid: Grid, setup: Setup, folder: RunFolder, resume: bool, records: Path | None = None) -> Summary:
@@ -84,12 +87,12 @@ class Run:
             initial = self._strategy.evaluate_round(self._grid, 0, self._checkpoint.weights, final=True)
             self._checkpoint = replace(self._checkpoint, progress=Progress(initial=initial))
         done = len(self._checkpoint.progress.history)
-        with round_log(self._folder.tensorboard if self._job.tensorboard else None, done + 1) as log:
+        with round_log(self._folder.tensorboard if self._job.tensorboard else None, done + 1) as logged:
             for _ in range(done, self._job.rounds):
                 if self._rounds.reason_to_stop(self._checkpoint.progress):
                     break
                 checkpoint = self._rounds.play(self._checkpoint)
-                log(checkpoint.progress.history[-1])
+                logged(checkpoint.progress.history[-1])
                 if self._job.keep_rounds:
                     file = self._folder.round_weights(len(checkpoint.progress.history))
                     write_atomically(file, safetensors.numpy.save(checkpoint.weights))
@@ -134,6 +137,10 @@ class Run:
             (weights, self._strategy.calibration, validation), scores = calibrated, {}
         elif self._validator:
             validation = self._validator.score(weights, final=True)
+        if self._job.calibration.has_target and not (
+            self._strategy.calibration and self._strategy.calibration.thresholds
+        ):
+            log.warning("No threshold was chosen, for want of rows with each answer. Use `silotune calibrate`.")
         if chosen.round < self._job.rounds or len(scores) < expected:
             scores |= self._strategy.evaluate_round(self._grid, chosen.round, weights, final=True)
         ending = {"stopped_early": self._rounds.reason_to_stop(progress), "validation": validation}

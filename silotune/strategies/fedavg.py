@@ -269,7 +269,7 @@ class SiteFedAvg(Strategy):
 
     def _conclude(self, round_: int, replies: Iterable[Message]) -> RoundResult:
         sites, updates, again = self._read_updates(round_, replies)
-        usable = list(updates.values())
+        usable, weights = list(updates.values()), None
         if again is not None:
             sites, usable = sites | _lost(sites, updates), []
         elif self.stages and usable:
@@ -278,13 +278,16 @@ class SiteFedAvg(Strategy):
             change = change_from_releases(self.stages, round_, self._weights, sums, *known)
             self.calibration = self.stages.calibration
             size, supervised = sum(update.size for update in usable), [True] * len(self.spec.outputs)
+            if change and self.stages.stage(round_) == "calibration":
+                # A calibration is no step, so the server's optimizer must not scale it.
+                weights, change = {name: value + change[name] for name, value in self._weights.items()}, None
             usable = [Update(change, size, supervised)] if change else []
         elif self.spec.server.secure_sum:
             usable = [masked.unmask(usable, self._update_shapes, self.architecture.head_tensors)]
         for name, result in sites.items():
             if result.dropped:
                 log.warning("Round %d goes without site '%s': %s.", round_, name, result.dropped)
-        weights = self.combine(round_, self._weights, usable) if usable else None
+        weights = self.combine(round_, self._weights, usable) if usable else weights
         return RoundResult(weights and {name: np.ascontiguousarray(value) for name, value in weights.items()}, sites)
 
     def _read_updates(

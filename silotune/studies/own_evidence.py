@@ -98,7 +98,8 @@ def compare_here(subject: Subject, recipe: Recipe, folder: Path) -> OwnCompariso
     evaluator = Evaluator(Learner(backbone, alone, cache), scorers)
     measures = {name: evaluator.measure(weights, held_out) for name, weights in arms.items()}
     if calibration := load_calibration(subject.adapter):
-        measures["federated"] = Evaluator(evaluator.learner, scorers, None, calibration).measure(federated, held_out)
+        calibrated = Evaluator(evaluator.learner, scorers, None, calibration.without_thresholds())
+        measures["federated"] = calibrated.measure(federated, held_out)
     if not recipe.traits.generates and not recipe.label_words:
         measures["base"] = head_task(recipe).baseline(measures["base"])
     metric = recipe.traits.metrics[0]

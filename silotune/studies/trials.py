@@ -102,7 +102,10 @@ class Trials:
         for site, records in self._held_out.items():
             run = runs.get(site, runs.get(None))
             weights = load_weights(run.adapter, architecture) if run else self._start
-            measures[site] = examiner.measure(weights, records, load_calibration(run.adapter) if run else None)
+            calibration = load_calibration(run.adapter) if run else None
+            measures[site] = examiner.measure(
+                weights, records, calibration.without_thresholds() if calibration else None
+            )
             # A new head always says the first label, which any arm would beat by saying the commonest.
             if not run and not self._job.scores_its_start:
                 measures[site] = head_task(self._job).baseline(measures[site])

@@ -9,6 +9,7 @@ import numpy as np
 from silotune.data.cells import Choices, Row, cell_of
 from silotune.data.record import UNTAGGED, Example, Record, Span
 from silotune.data.spans import spans_in, without_overlaps
+from silotune.errors import RunError
 from silotune.schema.columns import Columns
 from silotune.tasks.base import HeadTask, TargetReader, Thresholds
 from silotune.tasks.measures import SPANS, Measures, Tallies, log_softmax
@@ -78,6 +79,9 @@ class Entities(HeadTask):
         return 1.0
 
     def predict(self, example: Example, output: np.ndarray, thresholds: Thresholds) -> Prediction:
+        if not np.isfinite(output).all():
+            # Finding nothing would let the whole note through `--redact`.
+            raise RunError(f"The model's scores for row {example.record.row + 1} are not finite. Check the adapter.")
         text, found = example.record.text, self._found(example, output, thresholds)
         entities = tuple(Entity(s.start, s.end, self.labels[s.label], text[s.start : s.end], p) for s, p in found)
         ends = [0, *(entity.end for entity in entities)]

@@ -43,6 +43,12 @@ def proposed(folder, *files, **options):
         ("outcome", lambda n: n * 7 % 83 + 1, "regression", []),
         ("label", lambda n: n % 12, "classification", [str(n) for n in range(12)]),
         ("dx", lambda n: ["I10;E11.9", "I10", "J45"][n % 3], "multi-label", ["E11.9", "I10", "J45"]),
+        (
+            "toxicity_grade",
+            lambda n: ["Type 2 decompensated", "100-200"][n % 2],
+            "classification",
+            ["100-200", "Type 2 decompensated"],
+        ),
         ("Befund", lambda n: ["ja", "nein"][n % 2], "classification", ["nein", "ja"]),
         ("names", lambda n: [{"text": "Reports", "label": "VERB"}], "entities", ["VERB"]),
     ],
@@ -76,6 +82,8 @@ def test_three_ways_to_say_yes_are_two_classes(tmp_path):
 
 
 def test_other_spellings_are_asked_about(tmp_path):
+    with pytest.raises(InputError, match="Say which mean the same"):
+        proposed(tmp_path, *sites(tmp_path, "01", "12"))
     files = sites(tmp_path, ["mild", "severe"], ["leicht", "schwer"])
     with pytest.raises(InputError, match=r"--set 'map\.label\.OLD=NEW'"):
         proposed(tmp_path, *files)
@@ -135,6 +143,30 @@ def test_each_site_gets_its_own_outcomes_though_their_keys_are_alike(tmp_path):
     assert [site.join.file for site in job.sites.values()] == [str(files[1]), str(files[3])]
 
 
+def test_outcomes_with_remarks_are_joined_by_patient_and_visit(tmp_path):
+    keys = [{"patient_id": n // 2, "visit": n % 2} for n in range(40)]
+    notes = write(tmp_path / "notes.csv", [key | {"note": sentence(n)} for n, key in enumerate(keys)])
+    rows = [key | {"outcome": "NY"[key["visit"]], "comment": f"seen again {n}"} for n, key in enumerate(keys)]
+    job = proposed(tmp_path, notes, write(tmp_path / "outcomes.csv", rows))
+    assert (job.data.label, {*job.data.join.on}) == ("joined.outcome", {"patient_id", "visit"})
+
+
+def test_an_outcome_that_never_varies_is_not_taken_for_a_list_of_cases(tmp_path):
+    notes = write(tmp_path / "notes.csv", [{"mrn": n, "note": sentence(n)} for n in range(40)])
+    with pytest.raises(InputError, match="--set label=joined"):
+        proposed(tmp_path, notes, write(tmp_path / "o.csv", [{"mrn": n, "outcome": "no"} for n in range(20)]))
+
+
+def test_files_and_folders_that_are_named_after_patients_enter_no_job(tmp_path):
+    for n in range(12):
+        (folder := tmp_path / "notes" / ["quist", "ruiz"][n % 2]).mkdir(parents=True, exist_ok=True)
+        (folder / f"{n}.txt").write_text(sentence(n))
+    with pytest.raises(InputError, match="whether 'folder' is a label"):
+        proposed(tmp_path, tmp_path / "notes")
+    with pytest.raises(InputError, match="one patient's"):
+        proposed(tmp_path, *folder.iterdir())
+
+
 def test_a_fhir_export_goes_from_init_to_an_adapter(tmp_path, model_of):
     words = {"386661006": "fever", "49727002": "cough"}
     visits = [(n, f"Patient/{uuid.UUID(int=n // 2)}", list(words)[n % 2]) for n in range(80)]
@@ -158,6 +190,8 @@ FIRST, LAST = ["Ilse", "Tomas", "Priya", "Kwame", "Yuki"], ["Okonkwo", "Vasquez"
 KINDS = {
     "name": lambda chance, n: f"{FIRST[n % 5]} {LAST[(n // 5 + n) % 5]}",
     "surname": lambda chance, n: LAST[n % 5] + "son" * (n // 5),
+    "login": lambda chance, n: f"{FIRST[n % 5][0]}{LAST[n // 5]}".lower(),
+    "SAS date": lambda chance, n: f"{n + 1:02}JAN2024",
     "serial": lambda chance, n: f"ZQ{4100 + n}",
     "number": lambda chance, n: str(7_310_000 + 137 * n),
     "reference": lambda chance, n: f"Patient/zq{n}",
@@ -170,7 +204,10 @@ KINDS = {
 def planted_file(folder, chance):
     """Returns it with its secrets. A column's name may say what it holds, or nothing, or mislead."""
     patients, each = chance.choice([2, 3, 6, 25]), chance.choice([1, 4, 12])
-    headers = chance.sample(["who", "x", "Fall", "seen_by", "name", "subject", "folder", "info", "ref", "kunde"], 3)
+    headers = chance.sample(
+        ["who", "x", "Fall", "seen_by", "name", "subject", "folder", "info", "ref", "kunde", "specialist", "triage_rn"],
+        3,
+    )
     has_unit, has_label, nested = (chance.random() < 0.6 for _ in range(3))
     headers += ["label"] if has_unit and not has_label and chance.random() < 0.5 else []
     values = {

@@ -103,7 +103,8 @@ def test_check_counts_unmatched_and_repeated_keys(tmp_path):
     check = silotune.check(tmp_path / "notes", columns=keys)
     counts = check.joined.model_dump(exclude={"file", "shared_keys"})
     assert counts == {"rows": 7, "matched": 3, "unmatched": 1, "unused": 2, "repeated_keys": 2}
-    assert "'c.txt': the joined file gives it several patients" in check.errors[0]
+    assert "1 keys of" in check.errors[0]
+    assert "'c.txt': the joined file gives it several patients" in check.skipped[0].first[0]
     assert [(r.unit, r.label) for r in records(tmp_path / "notes", strict=False, **keys)] == [("p1", 1), ("p1", 0)]
 
 
@@ -111,7 +112,7 @@ def test_a_key_that_two_patients_share_is_refused_unless_the_outcomes_name_the_p
     notes = written(tmp_path / "n.csv", "patient,visit,text\na,1,x\nb,1,y\n")
     keys = {"text": "{text}", "label": "joined.died", "unit": "patient"}
     keys["join"] = {"file": str(written(tmp_path / "o.csv", "visit,died\n1,yes\n")), "on": "visit"}
-    with pytest.raises(InputError, match="match the notes of more than one patient"):
+    with pytest.raises(InputError, match="belong to more than one patient"):
         records(notes, **keys)
     written(tmp_path / "o.csv", "visit,died,patient\n1,yes,a\n1,no,b\n")
     assert [each.label for each in records(notes, **keys)] == [1, 0]
@@ -161,3 +162,35 @@ def test_the_joined_file_is_neither_sent_to_real_sites_nor_read_for_validation(t
     assert job.data.join.file == str(tmp_path / "o.csv")
     assert job.validation.columns(job.data).join is None
     assert "o.csv" not in job_toml(at_real_sites(job))
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [
+        fhir.attachment("a long note " * 900),
+        fhir.attachment("x", "text/plain; charset*=a; charset*0=b"),
+        fhir.attachment("&#" + "9" * 5000 + ";", "text/html"),
+    ],
+)
+def test_no_resource_at_the_top_of_an_export_hides_the_others(tmp_path, odd):
+    notes = [fhir.note(n, f"Patient/{n}", fhir.attachment("well")) for n in range(5)]
+    first = dict(sorted(fhir.note(9, "Patient/9", odd, contained=[{"resourceType": "Device"}]).items()))
+    fhir.write(tmp_path / "part-1.ndjson", [first, *notes])
+    assert [each.text for each in records(tmp_path, "generation", [], False, text="{text}")][-5:] == ["well"] * 5
+
+
+def test_a_table_that_only_mentions_a_resource_type_is_not_fhir(tmp_path):
+    for more in ({"resourceType": "DocumentReference"}, {"source": {"resourceType": "DocumentReference"}}):
+        file = fhir.write(tmp_path / "a.jsonl", [more | {"subject": p, "text": "x", "label": "no"} for p in "ab"])
+        assert [each.unit for each in records(file, text="{text}", unit="subject")] == ["a", "b"]
+
+
+def test_a_mistyped_path_excludes_nobody_in_silence(tmp_path):
+    notes = written(tmp_path / "n.csv", "id,text,label,consent\n1,x,no,given\n")
+    join = {"file": str(written(tmp_path / "o.csv", "id,opted_out\n1,yes\n")), "on": "id"}
+    for column in ("joined.optout", "consent.withdrawn"):
+        with pytest.raises(InputError, match="has no column"):
+            records(notes, strict=False, text="{text}", join=join, exclude={column: ["yes"]})
+    nested = fhir.write(tmp_path / "a.jsonl", [{"text": "x", "label": "no", "consent": {"withdrawn": "yes"}}])
+    with pytest.raises(InputError, match=r"no row has the field 'consent\.gone'"):
+        records(nested, exclude={"consent.gone": ["yes"]})

@@ -13,6 +13,7 @@ from silotune.errors import InputError
 from silotune.eval.calibrating import fit, fit_exactly
 from silotune.eval.scores import score
 from silotune.schema.spec import Recipe
+from silotune.server_app.earlier import earlier_runs
 from silotune.tasks.classification import single_label
 from silotune.tasks.multi_label import multi_label
 from silotune.training.calibration import calibrated, statistic
@@ -134,6 +135,15 @@ def test_a_site_recalibrates_for_itself_and_a_threshold_can_be_overridden(tmp_pa
     assert cards_result(tmp_path / "mine", "mild today")[0, 1] == pytest.approx(ours.probabilities["urgent"], abs=1e-4)
     said = [json.loads(command("predict", "mine", "--text", "mild", "--threshold", p)[1])["labels"] for p in (0, 1)]
     assert said == [["urgent"], ["routine"]]
+    assert "NO GUARANTEE" in earlier_runs(tmp_path / "mine")[0].spent["(afterwards)"]
+
+
+def test_the_servers_optimizer_leaves_the_calibration_whole(tmp_path, model_of):
+    changes = {"stages": {"adapter_share": 0.0}, "rounds": 10, "training": None, "privacy": {"epsilon": 500.0}}
+    job = jobs.write_job(tmp_path, model_of("bert"), jobs.SITES[:1], 200, server={"learning_rate": 0.02}, **changes)
+    silotune.run(job, out=tmp_path / "run")
+    # So small a rate leaves every raw probability near a half.
+    assert silotune.evaluate(tmp_path / "run", tmp_path / "north.csv").sites["file"].metrics.calibration_error < 0.1
 
 
 def test_a_threshold_with_nothing_to_choose_it_on_is_refused(tmp_path, model_of):

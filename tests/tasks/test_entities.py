@@ -171,3 +171,15 @@ def test_scores_equal_seqevals():
     for name, figures in {"micro avg": ours, **ours.labels}.items():
         expected = [theirs[name][key] for key in ("precision", "recall", "f1-score")]
         assert [figures.precision, figures.recall, figures.f1] == pytest.approx(expected)
+
+
+def test_offsets_that_counted_a_cells_line_endings_twice_are_refused(tmp_path):
+    (tmp_path / "a.csv").write_bytes(b'text,spans\r\n"Seen.\r\nAna Ruiz rests","[[7, 15, ""Name""]]"\r\n')
+    with pytest.raises(InputError, match="inside a word"):
+        found(tmp_path / "a.csv")
+
+
+def test_a_model_that_fails_redacts_nothing_in_silence():
+    (example,) = Encoder(tiny.tokenizer("bert"), "entities", 24).encode([Record(0, "a", "the man")])
+    with pytest.raises(silotune.RunError, match="row 1"):
+        TASK.predict(example, np.full((2, 5), np.nan), {})

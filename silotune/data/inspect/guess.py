@@ -6,6 +6,7 @@ from typing import Any
 
 from silotune.data import advice
 from silotune.data.cells import listed, loose
+from silotune.data.inspect.identifying import DATE, names_amounts, names_classes
 from silotune.data.inspect.profile import Profile
 from silotune.data.readers import fhir
 from silotune.data.readers.conll import CONLL
@@ -67,7 +68,7 @@ def guess(table: Table, found: Sequence[Profile], given: Columns, task: TaskName
     taken = {loose(name) for name in named_columns(given)}
     # A template cannot name a column with a brace in its name.
     free = [each for each in found if each.values and loose(each.name) not in taken and not set(each.name) & set("{}")]
-    free = [each for each in _worth_reading(table, free) if not each.is_identifier and is_valid(each.name)]
+    free = [each for each in worth_reading(table, free) if not each.is_identifier and is_valid(each.name)]
     known = _known_outcome(table, found, free) if not _task_of(given) else {}
     if known and task in (None, outcome_task := _task_of(Columns(**{key: each[0] for key, each in known.items()}))):
         task, keys = outcome_task, ({} if given.text else _text(free, _TEXTS)) | known
@@ -87,7 +88,7 @@ def guess(table: Table, found: Sequence[Profile], given: Columns, task: TaskName
     return Guess(task, columns, {key: reason for key, (_, reason) in keys.items()})
 
 
-def _worth_reading(table: Table, free: Sequence[Profile]) -> list[Profile]:
+def worth_reading(table: Table, free: Sequence[Profile]) -> list[Profile]:
     """The fields of a FHIR resource or an OMOP note describe the document, and none is an outcome. Where outcomes are
     joined, they are in that file."""
     if fhir.FHIR in table.notes:
@@ -121,8 +122,8 @@ def _known_outcome(table: Table, found: Sequence[Profile], free: Sequence[Profil
         return {"codes": (f"{JOINED}.{fhir.CODES}", "these are the codes of the joined Conditions")}
     if concepts := _named(theirs, _CONCEPTS, lambda each: len(each.values) > 1):
         return {"codes": (concepts.name, "a patient can have several of these")}
-    outcomes = [each for each in free if each in theirs and each.key not in _ABOUT_THE_PATIENT and not each.is_personal]
-    if table.joined.unmatched and not any(len(each.values) > 1 for each in outcomes):
+    dated = (each.is_identifier or all(map(DATE.match, each.values)) for each in theirs if each.name != JOINED)
+    if table.joined.unmatched and all(dated):
         return {"label": (JOINED, "the joined file has no outcome, so those who are in it count as the cases")}
     return {}
 
@@ -138,8 +139,13 @@ def _task_of(given: Columns) -> TaskName | None:
 
 
 def passed_over(found: Sequence[Profile]) -> list[str]:
-    """The columns with few values that were not guessed to be labels, since those could be names."""
-    return [each.name for each in found if each.is_class and not each.may_label and not each.is_personal]
+    """The columns that could be the label, and were not guessed to be, since their values could be names or ids."""
+    unsure = [each for each in found if not each.is_personal and each.key not in _ABOUT_THE_PATIENT + _TEXTS]
+    return [each.name for each in unsure if (each.is_class and not each.may_label) or each.is_measured]
+
+
+def has_label(found: Sequence[Profile]) -> bool:
+    return any(names_classes(each.name) and (each.is_class or each.is_list) for each in found)
 
 
 def _likely_task(free: Sequence[Profile], given: Columns) -> TaskName:
@@ -167,7 +173,7 @@ def _likely_task(free: Sequence[Profile], given: Columns) -> TaskName:
         return "classification"
     if any(each.is_list and each.may_label for each in free):
         return "multi-label"
-    return "regression" if any(each.is_measured for each in _numbers(free)) else "generation"
+    return "regression" if any(map(_is_amount, _numbers(free))) else "generation"
 
 
 def _missing(columns: Columns, task: TaskName) -> str | None:
@@ -271,8 +277,13 @@ def _numbers(free: Sequence[Profile]) -> list[Profile]:
     return [each for each in free if each.is_number and not each.is_personal and each.key not in _ABOUT_THE_PATIENT]
 
 
+def _is_amount(column: Profile) -> bool:
+    """Whole numbers under another name may be case numbers, or dates as a spreadsheet stores them."""
+    return column.is_measured and (names_amounts(column.name) or not all(map(str.isdecimal, column.values)))
+
+
 def _number(free: Sequence[Profile]) -> Profile | None:
-    numbers = [each for each in _numbers(free) if each.is_measured] or _numbers(free)
+    numbers = [*filter(_is_amount, _numbers(free))] or _numbers(free)
     return _named(_numbers(free), _LABELS + _VALUES) or next(reversed(numbers), None)
 
 

@@ -74,11 +74,11 @@ def in_one_spelling(sites: Sequence[SiteLabels]) -> list[SiteLabels]:
     mostly = all(2 * sum(n for label, n in s.holders.items() if yes_or_no(label)) > s.holders.total() for s in sites)
     if mostly and len(answers) > len({*map(yes_or_no, answers)}):
         return [_as_yes_and_no(site) for site in sites]
-    apart = [at for at, own in enumerate(spelt) if min(len(own), len(spelt[0])) > 1 and own.isdisjoint(spelt[0])]
+    apart = [at for at, own in enumerate(spelt) if _disagree(spelt[0], own)]
     if apart and "map" not in first.columns.model_fields_set:
         one, other = sites[0], sites[apart[0]]
         raise InputError(
-            f"{one.source} has the labels {listed(one.holders, 6)}, and {other.source} has none of them, but "
+            f"{one.source} has the labels {listed(one.holders, 6)}, and {other.source} has "
             f"{listed(other.holders, 6)}. Say which mean the same, as in --set 'map.{first.columns.label}.OLD=NEW'. "
             "If they are different classes, add --set 'map={}'."
         )
@@ -94,6 +94,11 @@ def publishable(sites: Sequence[SiteLabels]) -> tuple[Counter[str], list[str]]:
     withheld, warnings = totals - kept, []
     column = shown(guessed.columns.label or guessed.columns.codes or guessed.columns.spans or "")
     if withheld and (not kept or (traits.exclusive and withheld.total() > _MOST_WITHHELD * totals.total())):
+        if guessed.columns.join and all("\n" in label for label in withheld):
+            raise InputError(
+                f"In {guessed.columns.join.file}, many keys have rows that differ in {column}. Join on a finer "
+                """key, as in --set join.file=FILE --set 'join.on=["patient_id", "visit"]'."""
+            )
         raise InputError(
             f"{sites[0].source}: the column {column} holds values such as {listed(withheld, 3)}. Too few patients "
             "share them, or they look like ids, names, dates or free text, and every site is sent a job's labels. "
@@ -110,6 +115,12 @@ def publishable(sites: Sequence[SiteLabels]) -> tuple[Counter[str], list[str]]:
             "shows that they occur. Merge them with `map`, or leave them out with `exclude`."
         )
     return kept, warnings
+
+
+def _disagree(one: set[str], other: set[str]) -> bool:
+    """Of 0 and 1 at one site and 1 and 2 at another, the 1 is unlikely to be the same."""
+    shifted = len(one) == len(other) == 2 and one != other and all(map(str.isdecimal, one | other))
+    return shifted or (min(len(one), len(other)) > 1 and one.isdisjoint(other))
 
 
 def _as_yes_and_no(site: SiteLabels) -> SiteLabels:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -73,17 +73,25 @@ class Ruler:
         return Path(cached if isinstance(cached, str) else hf_hub_download(self.model, name))
 
     def cut(self, records: Sequence[Record]) -> Cut:
-        lengths = [self.tokens(record) for record in evenly(records, _MEASURED)]
-        excess = [max(0, length - self.limit) if self.cuts else 0 for length in lengths]
+        measured = evenly(records, _MEASURED)
+        lengths = [self.tokens(record) for record in measured]
+        excess = list(map(self.unread, measured, lengths))
         return Cut(
             max_length=self.limit,
-            windows=not self.cuts,
+            windows=not (self.cuts or any(excess)),
             tokenizer=self.model if self.tokenizer else None,
             measured=len(lengths),
             tokens=spread(lengths),
             share_of_records=sum(map(bool, excess)) / len(lengths),
             share_of_tokens=sum(excess) / max(1, sum(lengths)),
         )
+
+    def unread(self, record: Record, length: int) -> int:
+        """Of a record with so many tokens. Where windows are read, the shorter text of a pair has half of each."""
+        if self.cuts or length <= self.limit or not record.pair:
+            return max(0, length - self.limit) * self.cuts
+        shorter = min(self.tokens(replace(record, text=text, pair=None)) for text in (record.text, record.pair))
+        return max(0, shorter - self.limit // 2)
 
     def tokens(self, record: Record) -> int:
         if self.tokenizer is None:

@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from silotune.data.cells import listed, loose
+from silotune.data.inspect.guess import has_label
+from silotune.data.inspect.identifying import names_classes
 from silotune.data.inspect.opening import open_table
 from silotune.data.inspect.pairing import SiteFiles, pair_files, words_of
 from silotune.data.inspect.profile import Profile, evenly, profiles
 from silotune.data.readers import fhir
 from silotune.data.readers.join import key_reader
-from silotune.data.readers.table import Table, head_of, read_table
+from silotune.data.readers.table import Table, format_by_name, head_of, is_fhir_folder, read_table
 from silotune.errors import InputError
 from silotune.schema.columns import Columns, Join, Reading
 
@@ -26,7 +28,14 @@ class _File:
 
     @property
     def has_notes(self) -> bool:
-        return any(each.is_prose or each.is_chat for each in self.columns)
+        return any(
+            each.is_chat or (each.is_prose and not (each.is_class and names_classes(each.name)))
+            for each in self.columns
+        )
+
+    @property
+    def words(self) -> float:
+        return max((each.words for each in self.columns if each.is_prose), default=0.0)
 
 
 def sites_of(sources: Sequence[str], given: Columns, outcomes: str | None) -> list[SiteFiles]:
@@ -39,15 +48,8 @@ def sites_of(sources: Sequence[str], given: Columns, outcomes: str | None) -> li
         return pair_files(sources)
     reading = Columns(**given.model_dump(include={*Reading.model_fields}, exclude_unset=True))
     files = {source: _opened(source, reading) for source in sources}
-    texts = {loose(each.name) for file in files.values() for each in file.columns if each.is_prose}
-    tables = {
-        source: file
-        for source, file in files.items()
-        if texts
-        and file.table.rows
-        and not file.has_notes
-        and (len(file.columns) == 1 or texts.isdisjoint(map(loose, file.table.columns)))
-    }
+    noted = [file for file in files.values() if file.has_notes]
+    tables = {source: file for source, file in files.items() if _is_outcomes(file, noted)}
     tables |= {outcomes: _opened(outcomes, Columns())} if outcomes else {}
     sites = pair_files([source for source in sources if source not in tables])
     sites = [replace(site, join=_join_of(files[site.train], tables)) for site in sites]
@@ -60,24 +62,37 @@ def sites_of(sources: Sequence[str], given: Columns, outcomes: str | None) -> li
     return sites
 
 
+def _is_outcomes(file: _File, noted: Sequence[_File]) -> bool:
+    """It has no notes, or only remarks beside the label that some longer notes with the same key lack."""
+    others = [each for each in noted if each is not file]
+    texts = {loose(column.name) for each in others for column in each.columns if column.is_prose}
+    if not (others and file.table.rows) or (len(file.columns) > 1 and texts & {*map(loose, file.table.columns)}):
+        return False
+    unlabelled = (each for each in others if each.words > file.words and not has_label(each.columns))
+    return not file.has_notes or (has_label(file.columns) and any(_key(each, file) for each in unlabelled))
+
+
 def _with_exports_whole(sources: Sequence[str]) -> list[str]:
     """The files of a FHIR bulk export are named after their resources, and are one site's."""
     parts = defaultdict[str, list[str]](list)
     for source in sources:
-        kind = fhir.resource_type(head_of(Path(source)))
+        kind = _resource_type(source)
         if kind == "Bundle" or (kind and kind in Path(source).name.split(".")):
             parts[str(Path(source).parent)].append(source)
     folders = {source: folder for folder, own in parts.items() if len(own) > 1 for source in own}
     return [source for source in sources if source not in folders] + list(dict.fromkeys(folders.values()))
 
 
+def _resource_type(source: str) -> str | None:
+    return (
+        fhir.resource_type(head_of(Path(source), fhir.FIRST_RESOURCE))
+        if format_by_name(source) in ("json", "jsonl")
+        else None
+    )
+
+
 def _is_export(source: str) -> bool:
-    path = Path(source)
-    return bool(fhir.export_files(path, fhir.NOTES, head_of)) if path.is_dir() else _is_bundle(source)
-
-
-def _is_bundle(source: str) -> bool:
-    return fhir.resource_type(head_of(Path(source))) == "Bundle"
+    return is_fhir_folder(Path(source)) if Path(source).is_dir() else _resource_type(source) == "Bundle"
 
 
 def _opened(source: str, reading: Columns) -> _File:
@@ -105,15 +120,17 @@ def _join_of(notes: _File, tables: dict[str, _File]) -> Join | None:
 
 def _key(notes: _File, outcomes: _File) -> tuple[dict[str, str], float] | None:
     """The finest key that matches nearly as many notes as any does, with the share that it matches."""
-    patients, finer = list[dict[str, str]](), list[dict[str, str]]()
+    patients, finer, parts = (list[dict[str, str]]() for _ in range(3))
     for own in (each for each in notes.columns if not each.is_structured):
         for theirs in outcomes.columns:
             is_file = own.name == "file" and notes.table.place_name == "file"
-            distinct = not own.is_prose and 2 * len(own.values) > own.values.total()
+            is_key = not own.is_prose and 2 * len(own.values) > own.values.total()
             if own.is_patient and theirs.is_patient:
                 patients.append({own.name: theirs.name})
-            elif is_file or (own.key == theirs.key and own.kind == theirs.kind and (own.is_identifier or distinct)):
+            elif is_file or (own.key == theirs.key and own.kind == theirs.kind and (own.is_identifier or is_key)):
                 finer.append({own.name: theirs.name})
+            elif own.name == theirs.name and not own.is_prose and fhir.FHIR not in outcomes.table.notes:
+                parts.append({own.name: theirs.name})
     read, rows = key_reader(notes.table.place_name), evenly(notes.table.rows, _SAMPLE)
 
     def share(key: dict[str, str]) -> float:
@@ -121,7 +138,14 @@ def _key(notes: _File, outcomes: _File) -> tuple[dict[str, str], float] | None:
         return sum(read(row, list(key)) in held for row in rows) / max(1, len(rows))
 
     patients = sorted(patients, key=share, reverse=True)[:1]
-    tried = [(key, share(key)) for key in (*(a | b for a in finer for b in patients), *patients, *finer)]
+
+    def distinct(key: dict[str, str]) -> int:
+        return len({read(row, list(key.values())) for row in outcomes.table.rows})
+
+    # A column such as a visit's number is part of the key only if it tells a patient's rows apart.
+    both = [one | patient for patient in patients for one in finer]
+    both += [one | patient for patient in patients for one in parts if distinct(one | patient) > distinct(patient)]
+    tried = [(key, share(key)) for key in (*both, *patients, *finer)]
     most = max((each for _, each in tried), default=0.0)
     # Most visits have no new Condition, and a note should not take the conditions of all its patient's other visits.
     least = 1e-9 if fhir.FHIR in outcomes.table.notes else most / 2

@@ -14,7 +14,6 @@ _HELD_OUT = (
     "validation",
     "valid",
     "val",
-    "development",
     "devel",
     "dev",
     "eval",
@@ -27,6 +26,7 @@ _HELD_OUT = (
 _FILLER = ("training", "train", "dataset", "data", "set", "split")
 _ROLES = _HELD_OUT + _FILLER
 _ROLE = "|".join(_ROLES)
+_LONG_ROLE = "|".join(role for role in _ROLES if role.startswith(("train", "test", "valid", "devel", "h")))
 _CAMEL_CASE = re.compile(r"(?<=[a-z\d])(?=(?:Train|Test|Held|Hold|Valid|Devel))")
 
 
@@ -53,7 +53,9 @@ def pair_files(sources: Sequence[str]) -> list[SiteFiles]:
     trains = [source for source in sources if ranks[source] == len(_HELD_OUT)]
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for source in sources:
-        groups[places[trains[0] if len(trains) == 1 else source]].append(source)
+        # Two files in all, of which one is named as held out, are a pair whatever else their names say.
+        its = len(trains) == 1 and (len(sources) == 2 or places[source][1].startswith(places[trains[0]][1]))
+        groups[places[trains[0] if its else source]].append(source)
     sites: list[SiteFiles] = []
     for (folder, stem), files in groups.items():
         own, held = (
@@ -91,7 +93,7 @@ def _run_together(parts: dict[str, tuple[str, list[str]]]) -> dict[str, tuple[st
     """`northtest` is two words if another file is called `north` or `northtrain`. `latest` is one."""
 
     def cut(word: str) -> list[str]:
-        found = re.fullmatch(rf"(.+?)((?:{_ROLE})+)", word)
+        found = re.fullmatch(rf"(.+?)((?:{_LONG_ROLE})(?:{_ROLE})*)", word)
         return [found[1], *words_of(found[2])] if found and word not in _ROLES else [word]
 
     forms = defaultdict[str, set[str]](set)

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -14,9 +14,9 @@ from silotune.data.chat import read_turns
 from silotune.data.inspect.identifying import (
     DATE,
     ICD,
+    RARE,
     REFERENCE,
     SERIAL,
-    could_be_a_name,
     is_telling,
     names_classes,
     names_people,
@@ -27,7 +27,7 @@ from silotune.data.readers.join import JOINED, is_joined
 from silotune.data.readers.limits import check_nesting
 from silotune.data.readers.table import Table
 from silotune.data.spans import is_quotation
-from silotune.data.words import yes_or_no
+from silotune.data.words import is_plain_class, yes_or_no
 from silotune.tasks.multi_label import codes_in
 from silotune.tasks.regression import number_in
 
@@ -91,7 +91,7 @@ class Profile:
         """Few values, which recur. A sample of a few rows may be too small to show that they do."""
         total, distinct = self.values.total(), len(self.values)
         recurs = 2 * distinct <= total or (distinct <= 5 and self.words < 3)
-        most = _MOST_NAMED_CLASSES if names_classes(self.key) else _MOST_CLASSES
+        most = _MOST_NAMED_CLASSES if names_classes(self.name) else _MOST_CLASSES
         if self.is_structured or self.is_measured:
             return False
         return 2 <= distinct <= most and recurs and self.words <= 8 and not all(map(DATE.match, self.values))
@@ -114,7 +114,7 @@ class Profile:
             return True
         numbered = numbers[0] in (0, 1) and numbers[-1] - numbers[0] < 1.05 * len(numbers)
         serial = len(numbers) == self.values.total() > 30 or numbers[0] >= 1e5
-        return not (serial or (numbered and names_classes(self.key) and self.key not in ("outcome", "target", "y")))
+        return not (serial or (numbered and names_classes(self.name) and self.key not in ("outcome", "target", "y")))
 
     @cached_property
     def is_patient(self) -> bool:
@@ -131,7 +131,7 @@ class Profile:
     @property
     def is_personal(self) -> bool:
         """Whether it holds ids, or is named like people, dates or places."""
-        people = names_people(self.key) or names_people(self.kind) or self.kind in ("patient", "subject", "person")
+        people = names_people(self.name) or self.kind in ("patient", "subject", "person")
         return self.is_identifier or (people and not (self.is_flag or self.is_measured or self.words > 8))
 
     @property
@@ -142,7 +142,7 @@ class Profile:
             or 2 * sum(n for value, n in self.values.items() if is_telling(value)) > self.values.total()
         ):
             return False
-        return names_classes(self.key) or names_classes(self.kind) or not self.like_names
+        return names_classes(self.name) or not self.like_names
 
 
 def evenly(items: Sequence[Item], most: int) -> Sequence[Item]:
@@ -158,7 +158,18 @@ def profiles(table: Table) -> list[Profile]:
                 cells.setdefault(path, []).append(leaf)
     # A field that few rows have may be named after its row, as in an object keyed by patient.
     common = {path: each for path, each in cells.items() if path in table.columns or 2 * len(each) > len(rows)}
-    return [_profile(path, each, nested=path not in table.columns) for path, each in common.items()]
+    found = [_profile(path, each, nested=path not in table.columns) for path, each in common.items()]
+    patient = next((each.name for each in found if each.is_patient), None)
+    return [replace(each, like_names=False) if patient and _is_shared(each, patient, rows) else each for each in found]
+
+
+def _is_shared(column: Profile, patient: str, rows: Sequence[Row]) -> bool:
+    """Whether its values are ordinary words that many patients have, which no patient's name or id is."""
+    if not (column.like_names and column.is_class):
+        return False
+    pairs = {(safe_text(safe_cell(row, column.name)), safe_text(safe_cell(row, patient))) for row in rows}
+    holders = Counter(value for value, _ in pairs if value)
+    return all(count >= RARE and value.isalpha() and value.islower() for value, count in holders.items())
 
 
 def _fields(path: str, cell: Any, depth: int) -> Iterator[tuple[str, Any]]:
@@ -198,10 +209,10 @@ def _profile(name: str, cells: list[Any], nested: bool) -> Profile:
     is_list = not is_structured and _lists_codes([cell for cell in cells if cell][:200], is_joined(name))
     distinct = [*dict.fromkeys(texts)][:200]
     values = [code for text in distinct for code in re.split(r"[;,|\n]", text)] if is_list else distinct
-    shapes = (REFERENCE,) if names_classes(_letters(name)) else (REFERENCE, SERIAL)
+    shapes = (REFERENCE,) if names_classes(name) else (REFERENCE, SERIAL)
     ids = sum(any(shape.fullmatch(value.strip()) for shape in shapes) for value in values)
     counts, mean = Counter(map(fold, texts)), words / max(1, len(texts))
-    like_names = any(could_be_a_name(each) and not (is_list and ICD.fullmatch(each)) for each in map(str.strip, values))
+    like_names = any(not (is_plain_class(each) or (is_list and ICD.fullmatch(each))) for each in map(str.strip, values))
     return Profile(
         name, counts, mean, is_chat, is_spans, is_list, is_structured, like_names, 2 * ids > len(values), nested
     )

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from silotune.data.cells import Choices, Names, UnusableRowError, fold, listed, shown, text_of
-from silotune.data.inspect.guess import Guess, guess, passed_over
+from silotune.data.inspect.guess import Guess, guess, passed_over, worth_reading
 from silotune.data.inspect.identifying import is_telling
 from silotune.data.inspect.labels import SiteLabels, in_one_spelling, in_order, publishable
 from silotune.data.inspect.lengths import Ruler
@@ -15,7 +15,8 @@ from silotune.data.inspect.opening import open_table
 from silotune.data.inspect.pairing import SiteFiles
 from silotune.data.inspect.profile import Profile, likely_unit, profiles
 from silotune.data.inspect.survey import Survey
-from silotune.data.readers.table import Table, read_table
+from silotune.data.readers.join import is_joined
+from silotune.data.readers.table import ONE_ROW_A_LINE, Table, read_table
 from silotune.data.records import to_records
 from silotune.data.rules import rules_of
 from silotune.data.template import named_columns, parse_template
@@ -25,6 +26,8 @@ from silotune.schema.columns import Columns
 from silotune.schema.findings import FileCheck
 from silotune.schema.settings import Privacy, Training
 from silotune.schema.tasks import TaskName, traits_of
+
+_LINES_OF_A_NOTE = 200
 
 
 @dataclass(frozen=True)
@@ -61,8 +64,13 @@ def propose(
             values += [
                 each.value for each in to_records(table, guessed.columns, guessed.task, [], strict=False).records
             ]
+        if files.join and not any(map(is_joined, named_columns(guessed.columns))):
+            raise InputError(
+                f"Cannot tell which column of {files.join.file} is the outcome. Name it, as in --set "
+                "label=joined.COLUMN. If all who are in that file are the cases, use --set label=joined."
+            )
         if not task and guessed.columns.is_plain_text and traits_of(guessed.task).generates and len(read) == 1:
-            warnings.append(_no_label(passed_over(found)))
+            warnings.append(_no_label(table, found))
     read = in_one_spelling(read)
     first, (totals, more) = read[0].guess, publishable(read)
     flags = {fold(name): name for each in reversed(read) for name in each.guess.columns.labels or ()}
@@ -75,16 +83,30 @@ def propose(
             "and a classifier needs two labels. Name another column with --set label=COLUMN, or choose another --task."
         )
     proposed = [_verified(files, each.guess, labels) for files, each in zip(sites, read, strict=True)]
-    if len(proposed) > 2 and all(site.check.units and site.check.units.count == 1 for site in proposed):
-        raise InputError("Each file holds one patient, and would become a site named after it. Put them in one file.")
+    if len(proposed) > 1 and all(map(_is_one_patients, proposed)):
+        raise InputError(
+            "Each file seems to be one patient's, and would become a site with that file's name. Name their folder if "
+            "they are notes, and otherwise put them in one file."
+        )
     return Proposal(first.task, labels, proposed, warnings + more, _round_range(values))
 
 
-def _no_label(unsure: Sequence[str]) -> str:
-    doubt = f" The values of {listed(unsure)} could be names or ids, so they were not taken." if unsure else ""
+def _is_one_patients(site: ProposedSite) -> bool:
+    check = site.check
+    return check.units.count == 1 if check.units else ONE_ROW_A_LINE in check.reading and check.rows < _LINES_OF_A_NOTE
+
+
+def _no_label(table: Table, found: Sequence[Profile]) -> str:
+    """The warning, unless the job should not be written at all."""
+    if unsure := passed_over(worth_reading(table, found)):
+        raise InputError(
+            f"{table.source}: cannot tell whether {listed(unsure)} is a label, or holds names or ids, which must not "
+            "enter a job. If it is the label, add --set label=COLUMN, and for amounts --task regression. To learn to "
+            "write such texts, add --task generation."
+        )
     return (
-        f"No column looks like a label, so the job learns to write such texts.{doubt} To classify them, name the "
-        "column with --set label=COLUMN, or give the file of outcomes too."
+        "No column looks like a label, so the job learns to write such texts. To classify them, name the column with "
+        "--set label=COLUMN, or give the file of outcomes too."
     )
 
 

@@ -17,7 +17,7 @@ from silotune.data.inspect.profile import likely_unit, profiles, safe_cell, safe
 from silotune.data.readers.parsed import Fault
 from silotune.data.readers.table import Table
 from silotune.data.record import Record
-from silotune.data.records import Records, to_records
+from silotune.data.records import Records, to_records, unsound_settings
 from silotune.errors import InputError
 from silotune.schema.findings import FileCheck, Skipped, Units
 from silotune.tasks import HeadTask, task_named
@@ -102,8 +102,8 @@ class Survey:
 
     def _failures(self, table: Table, found: Records) -> tuple[list[str], list[str]]:
         """The errors, which are those that a run gives; and the warnings."""
-        if table.joined and table.joined.shared_keys:
-            return [advice.shared_keys(table.joined)], []
+        if unsound := unsound_settings(table, self.guess.columns):
+            return unsound, []
         if found.records and not found.faults:
             return [], []
         if found.records and self.guess.reasons:

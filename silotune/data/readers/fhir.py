@@ -1,9 +1,10 @@
 """FHIR resources, as a bulk export or in bundles. Each becomes a row by itself, and a note gets its decoded text."""
 
 import base64
+import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from email.message import Message
 from html.parser import HTMLParser
 from pathlib import Path
@@ -21,7 +22,14 @@ PATIENT, ENCOUNTER, CODES = "subject.reference", "encounter.reference", "code.co
 NOTES, CONDITIONS = ("DocumentReference", "DiagnosticReport"), ("Condition",)
 """What is taken from a folder or a bundle, as the main table and as the joined one."""
 
-_TYPE = re.compile(r'"resourceType"\s*:\s*"(\w+)"')
+FIRST_RESOURCE = 2**22
+"""The characters that are looked at, to tell whether a file is FHIR."""
+
+_COMMON = (
+    "AllergyIntolerance CarePlan CareTeam Claim Device Encounter ExplanationOfBenefit Immunization Location Medication "
+    "MedicationRequest Observation Organization Patient Practitioner Procedure Provenance manifest log"
+)
+_TYPE = re.compile(r'\{\s*"resourceType"\s*:\s*"(\w+)"')
 _REFERENCE = re.compile(r"(?:urn:uuid:|(?:.*/)?(Patient|Encounter)/)([\w.-]+)(?:/_history/.*)?")
 _VOID = {"entered-in-error": "were entered in error", "refuted": "were refuted"}
 _BLOCKS = frozenset({"br", "div", "h1", "h2", "h3", "h4", "h5", "h6", "li", "p", "pre", "td", "th", "tr"})
@@ -32,26 +40,40 @@ class _LeftOutError(Exception):
 
 
 def resource_type(text: str) -> str | None:
-    """Of the first resource, if the text starts like FHIR."""
-    found = _TYPE.search(text, 0, 4096) if re.match(r"\s*[{\[]", text) else None
-    return found[1] if found else None
+    """Of the first resource, if the text starts with one. FHIR's own `text` is never a string."""
+    start, head = re.match(r"\s*(\[\s*)?(?=\{)", text), text[:FIRST_RESOURCE]
+    if not start or '"resourceType"' not in head:
+        return None
+    try:
+        first = json.JSONDecoder().raw_decode(head, start.end())[0]
+    except (ValueError, RecursionError):
+        return found[1] if (found := _TYPE.match(head, start.end())) else None
+    return None if isinstance(first.get("text"), str) else as_text(first.get("resourceType")) or None
 
 
 def without_type(reference: str) -> str:
     return re.sub(r"^(Patient|Encounter)/", "", reference)
 
 
-def export_files(folder: Path, kinds: Iterable[str], head: Callable[[Path], str]) -> list[Path]:
-    """Those that can hold such resources. In a bulk export, a file has one type."""
+def export_files(folder: Path, kinds: Iterable[str]) -> list[Path]:
+    """All its JSON files, but those that are named after another type, as in Observation.000.ndjson. Only names count,
+    so that no resource decides whether the others are read."""
+    others = {*_COMMON.split(), *NOTES, *CONDITIONS} - {*kinds}
     files = [path for path in folder.iterdir() if re.fullmatch(r"[^.].*\.(ndjson|jsonl?)(\.gz)?", path.name.lower())]
-    return sorted(path for path in files if path.is_file() and resource_type(head(path)) in (*kinds, "Bundle"))
+    return sorted(path for path in files if path.is_file() and others.isdisjoint(path.name.split(".")))
 
 
 def parse_fhir(texts: Iterable[tuple[str, str]], kinds: tuple[str, ...], *, in_folder: bool) -> Parsed:
     """From each file's name and text."""
     parsed, left_out = Parsed(place_name="resource", notes=[FHIR]), defaultdict[str, list[str]](list)
     for source, text in texts:
-        read = parse_json(text, source, {"resourcetype"}, by_line=False)
+        try:
+            read = parse_json(text, source, {"resourcetype"}, by_line=bool(re.search(r"\.(nd)json|\.jsonl", source)))
+        except InputError:
+            if not in_folder:
+                raise
+            parsed.malformed.append(Fault(0, "it is no valid FHIR", "Export it again, or move it away.", source))
+            continue
         named = f"{source}, {read.place_name}"
         parsed.malformed += [Fault(0, fault.cause, fault.fix, f"{named} {fault.place}") for fault in read.malformed]
         for resource in _resources(read.rows, kinds, in_folder):
@@ -63,6 +85,11 @@ def parse_fhir(texts: Iterable[tuple[str, str]], kinds: tuple[str, ...], *, in_f
                 left_out[str(reason)].append(name)
             except UnusableRowError as error:
                 parsed.malformed.append(Fault(len(parsed.place_titles), error.cause, error.fix))
+            # The parsers of content types and of HTML raise many kinds, and no resource may fail the others.
+            except Exception:
+                parsed.malformed.append(
+                    Fault(len(parsed.place_titles), "it cannot be read", "Export it as plain text.")
+                )
     for why, names in left_out.items():
         said = f"Left out are {len(names):,} of the resources, which {why}: {listed(names, 5, 80)}."
         (parsed.notes if why in _VOID.values() else parsed.doubts).append(said)
@@ -81,7 +108,10 @@ def _resources(rows: Iterable[dict[str, Any]], kinds: tuple[str, ...], in_folder
 
 
 def _row(resource: dict[str, Any]) -> dict[str, Any]:
-    for status in (text_of(resource, key) for key in ("status", "docStatus", "verificationStatus.coding.code")):
+    for status in (
+        text_of(resource, key)
+        for key in ("status", "docStatus", "verificationStatus", "verificationStatus.coding.code")
+    ):
         if why := next((_VOID[code] for code in status.split() if code in _VOID), None):
             raise _LeftOutError(why)
     kind, own = resource.get("resourceType"), f"{resource.get('resourceType')}/{resource.get('id')}"
@@ -141,11 +171,8 @@ class _Html(HTMLParser):
     @staticmethod
     def text_in(markup: str) -> str:
         parser = _Html()
-        try:
-            parser.feed(markup)
-            parser.close()
-        except AssertionError:
-            raise UnusableRowError("its HTML cannot be read", "Export the note as plain text.") from None
+        parser.feed(markup)
+        parser.close()
         return "\n".join(line for line in map(str.strip, "".join(parser.parts).split("\n")) if line)
 
     def handle_starttag(self, tag: str, attrs: object) -> None:

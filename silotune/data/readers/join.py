@@ -1,14 +1,14 @@
 """Outcomes from a second file, joined to the notes. A note stays one row, however many outcomes it has.
 
-A row of outcomes that names a patient reaches only that patient's notes. One that names none belongs to whoever has
-its key. Nothing here asks what other notes hold, so no patient's presence changes another's row.
+Where both files name the patient, a row of outcomes reaches only that patient's notes. Otherwise it belongs to whoever
+has its key, which must then be one patient's. No note's match depends on another note.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from silotune.data.cells import Names, Row, UnusableRowError, as_text, cell_of, listed, loose, shown, text_of
+from silotune.data.cells import Row, UnusableRowError, as_text, cell_of, holds, listed, loose, shown, text_of
 from silotune.data.readers.fhir import without_type
 from silotune.data.readers.folder import without_ending
 from silotune.data.readers.parsed import Fault, Parsed
@@ -52,6 +52,7 @@ def join(notes: Parsed, outcomes: Parsed, source: str, columns: Columns) -> None
     notes.rows, notes.places = [notes.rows[at] for at in kept], [notes.places[at] for at in kept]
     notes.malformed += faults + [_elsewhere(fault, outcomes, settings.file) for fault in outcomes.malformed]
     notes.columns = list(dict.fromkeys([*notes.columns, JOINED, *(f"{JOINED}.{name}" for name in outcomes.columns)]))
+    notes.flat |= {JOINED, *(f"{JOINED}.{name}" for name in outcomes.flat)}
     notes.doubts += [f"{settings.file}: {doubt}" for doubt in outcomes.doubts]
     notes.detected += [f"join.{key}" for key in outcomes.detected]
     patients: dict[int, set[bytes]] = {}
@@ -65,7 +66,8 @@ def join(notes: Parsed, outcomes: Parsed, source: str, columns: Columns) -> None
         unmatched=matches.count(None),
         unused=len(rows) - sum(len(groups[at]) for at in merged),
         repeated_keys=sum(len(group) > 1 for group in groups),
-        shared_keys=sum(len(each) > 1 for each in patients.values()),
+        shared_keys=sum(len(each) > 1 for each in patients.values())
+        + sum(_has_several_patients(row, columns.unit) for row in merged.values()),
     )
 
 
@@ -89,7 +91,7 @@ def _check_columns(notes: Parsed, outcomes: Parsed, source: str, settings: Join)
     wanted = (source, notes, [*settings.on]), (settings.file, outcomes, [*settings.on.values(), *settings.filter])
     for file, table, names in wanted:
         for name in names if table.columns else ():
-            if not Names(table.columns).holds(name):
+            if not holds(table.columns, table.flat, name):
                 raise InputError(f"{file} has no column {shown(name)} for `join`. Choose from {listed(table.columns)}.")
 
 
@@ -127,9 +129,11 @@ def _merged(rows: Sequence[Row]) -> dict[str, Any]:
 def _unusable(row: Row, matches: int, unit: str | None) -> str | None:
     if matches > MOST_MATCHES:
         return f"its key has {matches:,} rows in the joined file, above the limit of {MOST_MATCHES:,}"
-    if unit and is_joined(unit) and isinstance(_or(None, cell_of, row, unit), list):
-        return "the joined file gives it several patients"
-    return None
+    return "the joined file gives it several patients" if _has_several_patients(row, unit) else None
+
+
+def _has_several_patients(row: Row, unit: str | None) -> bool:
+    return bool(unit and is_joined(unit) and isinstance(_or(None, cell_of, row, unit), list))
 
 
 def _elsewhere(fault: Fault, table: Parsed, file: str) -> Fault:

@@ -30,6 +30,7 @@ class Parsed:
     doubts: list[str] = field(default_factory=list)
     detected: list[str] = field(default_factory=list)
     joined: Joined | None = None
+    flat: set[str] = field(default_factory=set)
 
     def add(self, place: int, row: dict[str, Any]) -> None:
         self.rows.append(row)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from silotune.data.cells import as_text, fold, listed, shown
+from silotune.data.cells import as_text, fold, holds, listed, shown
 from silotune.data.layouts import KNOWN_NAMES
 from silotune.data.readers import fhir
 from silotune.data.readers.arrow import is_saved, parse_parquet, read_hub, read_saved
@@ -82,6 +82,11 @@ class Table:
     detected: tuple[str, ...] = ()
     """Unset keys that the reader chose by looking at records, so that one could change how the others are read."""
     joined: Joined | None = None
+    flat: frozenset[str] = frozenset()
+    """The columns whose format cannot nest."""
+
+    def holds(self, column: str) -> bool:
+        return holds(self.columns, self.flat, column)
 
     def place(self, row: int) -> int:
         return self.places[row] if self.places else row + 1
@@ -144,19 +149,25 @@ def read_table(
         tuple(parsed.doubts),
         tuple(parsed.detected),
         parsed.joined,
+        frozenset(parsed.flat),
     )
 
 
-def head_of(path: Path) -> str:
+def head_of(path: Path, size: int = 4096) -> str:
     """The start of a file as text, and nothing if it cannot be read."""
     try:
         with path.open("rb") as file:
-            raw = file.read(4096)
+            raw = file.read(size)
             file.seek(0)
-            raw = gzip.GzipFile(fileobj=file).read(4096) if raw.startswith(_GZIP) else raw
+            raw = gzip.GzipFile(fileobj=file).read(size) if raw.startswith(_GZIP) else raw
         return decode(raw, str(path), None, keep_invalid=True)
     except (OSError, EOFError, zlib.error, InputError):
         return ""
+
+
+def is_fhir_folder(path: Path) -> bool:
+    files = () if has_texts(path) else fhir.export_files(path, (*fhir.NOTES, *fhir.CONDITIONS))
+    return any(fhir.resource_type(head_of(file, fhir.FIRST_RESOURCE)) for file in files[:20])
 
 
 def _read(source: str, columns: Columns, named: set[str], limits: Limits, kinds: tuple[str, ...]) -> Parsed:
@@ -180,14 +191,16 @@ def _read_folder(path: Path, columns: Columns, named: set[str], limits: Limits, 
     source, declared = str(path), columns.file_format == "fhir"
     if is_saved(path):
         return read_saved(path, source, limits)
-    files = fhir.export_files(path, kinds, head_of) if declared or not has_texts(path) else []
-    if not (declared or files):
+    if not (declared or is_fhir_folder(path)):
         annotated = True if columns.spans or columns.file_format == "brat" else False if named else None
-        return read_texts(path, source, columns.encoding, limits, annotated)
+        return _flat(read_texts(path, source, columns.encoding, limits, annotated))
+    files = fhir.export_files(path, kinds)
     limits.check(source, size=sum(file.stat().st_size for file in files))
     texts = ((file.name, _text(_bytes(str(file), limits), str(file), columns, limits)) for file in files)
     parsed = fhir.parse_fhir(texts, kinds, in_folder=True)
-    parsed.notes.append(f"The files with {' or '.join(kinds)} are {listed(file.name for file in files) or 'none'}.")
+    parsed.notes.append(
+        f"{' and '.join(kinds)} resources are read from {listed(file.name for file in files) or 'no file'}."
+    )
     parsed.detected += [] if declared else ["file_format"]
     limits.check(source, rows=len(parsed.rows))
     return parsed
@@ -219,7 +232,7 @@ def format_by_name(source: str) -> str | None:
 def _read_file(source: str, columns: Columns, named: set[str], limits: Limits, kinds: tuple[str, ...]) -> Parsed:
     raw = _bytes(source, limits)
     if raw.startswith(b"PK\x03\x04"):
-        return parse_workbook(raw, source, columns, _expected(columns, named), limits)
+        return _flat(parse_workbook(raw, source, columns, _expected(columns, named), limits))
     for magic, kind in _UNSUPPORTED.items():
         if raw.startswith(magic):
             raise InputError(f"{source} is {kind}, which cannot be read. {_SAVE_AGAIN}")
@@ -255,7 +268,13 @@ def _parse_text(text: str, source: str, file_format: str | None, columns: Column
     text, expected = unfenced(text), _expected(columns, named)
     if file_format in ("json", "jsonl") or (file_format is None and re.match(r"\s*[{\[]", text)):
         return parse_json(text, source, expected.names, by_line=file_format == "jsonl")
-    return parse_delimited(text.split("\n"), source, "\t" if file_format in ("tsv", "text") else ",", columns, expected)
+    usual = "\t" if file_format in ("tsv", "text") else ","
+    return _flat(parse_delimited(text.split("\n"), source, usual, columns, expected))
+
+
+def _flat(parsed: Parsed) -> Parsed:
+    parsed.flat = set(parsed.columns)
+    return parsed
 
 
 def _is_table(text: str, columns: Columns, named: set[str]) -> bool:
