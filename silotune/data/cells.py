@@ -109,13 +109,18 @@ def _keys(keys: tuple[str, ...]) -> Names:
     return Names(keys)
 
 
+@lru_cache(maxsize=1024)
+def _candidates(keys: tuple[str, ...], column: str) -> list[str]:
+    return _keys(keys).candidates(column)
+
+
 def _cuts(path: str) -> list[tuple[str, str]]:
     """At each dot, the last one first, since a name may hold dots itself."""
     return [(path[:at], path[at + 1 :]) for at in range(len(path) - 1, 0, -1) if path[at] == "."]
 
 
 def has(row: Row, column: str) -> bool:
-    return bool(_keys(tuple(row)).candidates(column))
+    return bool(_candidates(tuple(row), column))
 
 
 def key_of(row: Row, column: str) -> str | None:
@@ -126,7 +131,7 @@ def key_of(row: Row, column: str) -> str | None:
     """
     if column in row:
         return column
-    candidates = _keys(tuple(row)).candidates(column)
+    candidates = _candidates(tuple(row), column)
     if len(candidates) > 1:
         raise UnusableRowError(f"{shown(column)} could mean {listed(candidates)}", "Spell the column's name exactly.")
     return candidates[0] if candidates else None

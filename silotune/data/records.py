@@ -71,6 +71,10 @@ def to_records(
 
     if strict and faults:
         lines = [advice.unknown_labels(unknown, label_column, columns, labels)] if unknown else []
+        if table.joined and table.joined.unmatched:
+            lines.append(
+                f"{table.joined.unmatched:,} rows have no match in {table.joined.file}. Check that file, and `join.on`."
+            )
         raise InputError("\n".join([advice.summarise(table, faults), *lines]))
     if strict and labelled and (unsound := unsound_settings(table, columns)):
         raise InputError(unsound[0])

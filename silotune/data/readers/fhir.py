@@ -15,7 +15,7 @@ from silotune.data.readers.jsonfile import parse_json
 from silotune.data.readers.limits import check_nesting
 from silotune.data.readers.parsed import Fault, Parsed
 from silotune.errors import InputError
-from silotune.io.decoding import decode, unix_lines
+from silotune.io.decoding import decode, unfenced, unix_lines
 
 FHIR = "It is FHIR, and each resource is one row."
 PATIENT, ENCOUNTER, CODES = "subject.reference", "encounter.reference", "code.coding.code"
@@ -41,6 +41,7 @@ class _LeftOutError(Exception):
 
 def resource_type(text: str) -> str | None:
     """Of the first resource, if the text starts with one. FHIR's own `text` is never a string."""
+    text = unfenced(text)
     start, head = re.match(r"\s*(\[\s*)?(?=\{)", text), text[:FIRST_RESOURCE]
     if not start or '"resourceType"' not in head:
         return None
@@ -68,13 +69,15 @@ def parse_fhir(texts: Iterable[tuple[str, str]], kinds: tuple[str, ...], *, in_f
     parsed, left_out = Parsed(place_name="resource", notes=[FHIR]), defaultdict[str, list[str]](list)
     for source, text in texts:
         try:
-            read = parse_json(text, source, {"resourcetype"}, by_line=bool(re.search(r"\.(nd)json|\.jsonl", source)))
+            read = parse_json(
+                unfenced(text), source, {"resourcetype"}, by_line=bool(re.search(r"\.(nd)json|\.jsonl", source))
+            )
         except InputError:
             if not in_folder:
                 raise
             parsed.malformed.append(Fault(0, "it is no valid FHIR", "Export it again, or move it away.", source))
             continue
-        named = f"{source}, {read.place_name}"
+        named = f"{source}, {read.place_name}" if in_folder else read.place_name
         parsed.malformed += [Fault(0, fault.cause, fault.fix, f"{named} {fault.place}") for fault in read.malformed]
         for resource in _resources(read.rows, kinds, in_folder):
             parsed.place_titles.append(name := f"{resource.get('resourceType')}/{resource.get('id')}")

@@ -6,9 +6,21 @@ has its key, which must then be one patient's. No note's match depends on anothe
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
-from silotune.data.cells import Row, UnusableRowError, as_text, cell_of, holds, listed, loose, shown, text_of
+from silotune.data.cells import (
+    Row,
+    UnusableRowError,
+    as_text,
+    cell_of,
+    holds,
+    listed,
+    loose,
+    shown,
+    text_of,
+    without_point,
+)
 from silotune.data.readers.fhir import without_type
 from silotune.data.readers.folder import without_ending
 from silotune.data.readers.parsed import Fault, Parsed
@@ -34,17 +46,21 @@ def join(notes: Parsed, outcomes: Parsed, source: str, columns: Columns) -> None
     own_unit = columns.unit if columns.unit and not is_joined(columns.unit) else None
     their_unit = next((theirs for own, theirs in settings.on.items() if loose(own) == loose(own_unit or "")), own_unit)
     rules = rules_of(Columns(filter=settings.filter))
-    rows = [row for row in outcomes.rows if _or(False, rules.passes, row)]
+    rows = [row for row in outcomes.rows if not settings.filter or _or(False, rules.passes, row)]
     ours, theirs = (
         [(read(row, names), read(row, [unit]) if unit else b"") for row in table]
         for table, names, unit in ((notes.rows, [*settings.on], own_unit), (rows, [*settings.on.values()], their_unit))
     )
     groups, matches = _matches(ours, theirs)
+    del ours, theirs
 
     merged = {at: _merged([rows[each] for each in groups[at]]) for at in set(matches) if at is not None}
-    kept, faults = list[int](), list[Fault]()
+    kept, faults, owners, shared = list[int](), list[Fault](), dict[int, str](), set[int]()
     for position, (row, match) in enumerate(zip(notes.rows, matches, strict=True)):
         row |= {JOINED: "no"} if match is None else merged[match]
+        patient = _or("", text_of, row, own_unit) if own_unit else ""
+        if match is not None and patient and owners.setdefault(match, patient) != patient:
+            shared.add(match)
         if cause := match is not None and _unusable(row, len(groups[match]), columns.unit):
             faults.append(Fault(notes.places[position], cause, "Join on a column that names one note or one patient."))
         else:
@@ -55,10 +71,6 @@ def join(notes: Parsed, outcomes: Parsed, source: str, columns: Columns) -> None
     notes.flat |= {JOINED, *(f"{JOINED}.{name}" for name in outcomes.flat)}
     notes.doubts += [f"{settings.file}: {doubt}" for doubt in outcomes.doubts]
     notes.detected += [f"join.{key}" for key in outcomes.detected]
-    patients: dict[int, set[bytes]] = {}
-    for match, (_, patient) in zip(matches, ours, strict=True):
-        if match is not None and own_unit:
-            patients.setdefault(match, set()).add(patient)
     notes.joined = Joined(
         file=settings.file,
         rows=len(rows),
@@ -66,22 +78,22 @@ def join(notes: Parsed, outcomes: Parsed, source: str, columns: Columns) -> None
         unmatched=matches.count(None),
         unused=len(rows) - sum(len(groups[at]) for at in merged),
         repeated_keys=sum(len(group) > 1 for group in groups),
-        shared_keys=sum(len(each) > 1 for each in patients.values())
-        + sum(_has_several_patients(row, columns.unit) for row in merged.values()),
+        shared_keys=len(shared) + sum(_has_several_patients(row, columns.unit) for row in merged.values()),
     )
 
 
+@lru_cache(maxsize=256)
 def is_joined(column: str) -> bool:
     return loose(column.partition(".")[0]) == JOINED
 
 
 def key_reader(place_name: str) -> Callable[[Row, Sequence[str]], bytes]:
     """For notes with this kind of place, and the file that is joined to them. A key is empty unless all its parts are
-    there. Like units, keys are compared exactly, apart from a file's ending and the type in a FHIR reference."""
+    there. Keys are compared exactly, apart from a closing `.0`, a file's ending and a FHIR reference's type."""
     plain: Callable[[str], str] = {"file": without_ending, "resource": without_type}.get(place_name, str)
 
     def read(row: Row, names: Sequence[str]) -> bytes:
-        parts = [plain(_or("", text_of, row, name)) for name in names]
+        parts = [without_point(plain(_or("", text_of, row, name))) for name in names]
         return ascii(parts).encode() if all(parts) else b""
 
     return read
