@@ -110,7 +110,7 @@ def _write_notes(path: Path, rows: int) -> None:
         csv.writer(file).writerows([("note", "label"), *notes])
 
 
-def stream(data_root: Path, rows: int = 300) -> dict[str, Any]:
+def stream(data_root: Path, rows: int = 80) -> dict[str, Any]:
     """One private job, with adapters on the top two layers, resident and streamed. The checkpoint was just written, so
     both runs read it from the system's cache."""
     figures = {}
