@@ -49,6 +49,11 @@ def to_records(
     columns = with_layout(columns, task, table.columns)
     parser = RowParser(columns, task, labels, labelled=labelled)
     rules = _checked_rules(table, columns, parser, labelled)
+    available = dict.fromkeys(table.columns)
+    if strict and table.rows:
+        read = parser.inputs(available) + (parser.targets(available) if labelled else [])
+        if unresolved := _unresolved(table, [column for _, column in read]):
+            raise MissingColumnError(unresolved[0])
     records: list[Record] = []
     faults = list(table.malformed)
     unknown: Counter[str] = Counter()
@@ -87,10 +92,14 @@ def to_records(
 def unsound_settings(table: Table, columns: Columns) -> list[str]:
     """Faults that leave no row unusable. They depend on the data, so a site reports them only to its own people."""
     found = [advice.shared_keys(table.joined)] if table.joined and table.joined.shared_keys else []
-    paths = [each for each in (*columns.filter, *columns.exclude, *columns.map, columns.codes) if each and "." in each]
-    for path in paths:
+    return found + _unresolved(table, [*columns.filter, *columns.exclude, *columns.map, columns.codes or ""])
+
+
+def _unresolved(table: Table, names: Sequence[str]) -> list[str]:
+    found = []
+    for path in (name for name in names if "." in name and not Names(table.columns).candidates(name)):
         with suppress(UnusableRowError, RecursionError):
-            if not Names(table.columns).candidates(path) and all(cell_of(r, path) in (None, []) for r in table.rows):
+            if all(cell_of(row, path) in (None, []) for row in table.rows):
                 found.append(f"{table.source}: no row has the field {shown(path)}. Correct its path, or remove it.")
     return found
 

@@ -47,7 +47,7 @@ def test_the_plan_is_readable_and_states_the_true_cost(operator, hospital, comma
     for words in (operator.model, "default, of the population ward", "dp-sgd", "Nobody", "epsilon 2, delta 1e-05"):
         assert words in output
     assert command("site", "approve", output[:8], "--site", operator.site)[0] == 2
-    assert command("site", "approve", output.split()[0], "--site", operator.site)[0] == 0
+    assert command("site", "approve", output.split()[0], "--confirm", "--site", operator.site)[0] == 0
     for number in (1, 2):
         operator.send("train", job={"labels": ["routine", "urgent\x1b[2J"]}, round=number)
     assert f"{hospital.ledger().populations['ward'].used:.1%} of the lifetime" in output
