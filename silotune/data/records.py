@@ -50,8 +50,8 @@ def to_records(
     parser = RowParser(columns, task, labels, labelled=labelled)
     rules = _checked_rules(table, columns, parser, labelled)
     available = dict.fromkeys(table.columns)
-    if strict and table.rows:
-        read = parser.inputs(available) + (parser.targets(available) if labelled else [])
+    if strict and labelled and table.rows:
+        read = parser.inputs(available) + parser.targets(available)
         if unresolved := _unresolved(table, [column for _, column in read]):
             raise MissingColumnError(unresolved[0])
     records: list[Record] = []

@@ -11,16 +11,16 @@ Found = dict[str, np.ndarray]
 """A value for each sum. A single label's are under `METRIC/LABEL`, and a cell of the matrix under `confusion/I/J`."""
 
 
-def figures(totals: Tallies, labels: Sequence[str], width: float = 1.0) -> Found:
-    """NaN is undefined. `width` is that of a regression's range."""
+def figures(totals: Tallies, labels: Sequence[str], width: float = 1.0, least: float = 0.0) -> Found:
+    """NaN is undefined. `width` is that of a regression's range, and a rate needs more than `least` rows."""
     special = (CLASSES, CONFUSION, FLAGS, MOMENTS, SPANS)
     found = {key: ratio(*total.T) for key, total in totals.items() if key not in special}
     if CLASSES in totals:
-        found |= _of_classes(*np.moveaxis(totals[CLASSES], -1, 0))
+        found |= _of_classes(least, *np.moveaxis(totals[CLASSES], -1, 0))
     if CONFUSION in totals:
         found |= _cells(np.moveaxis(totals[CONFUSION], 0, -1))
     if FLAGS in totals:
-        found |= _of_flags(labels, *np.moveaxis(totals[FLAGS], -1, 0).copy())
+        found |= _of_flags(labels, least, *np.moveaxis(totals[FLAGS], -1, 0).copy())
     if SPANS in totals:
         each, overall = (_of_spans(*np.moveaxis(counts, -1, 0)) for counts in (totals[SPANS], totals[SPANS].sum(1)))
         for metric, values in each.items():
@@ -40,7 +40,7 @@ def ratio(total: np.ndarray, count: np.ndarray) -> np.ndarray:
     return np.divide(total, count, out=np.full(np.shape(total), np.nan), where=count > 0)
 
 
-def _of_classes(right: np.ndarray, wrongly_said: np.ndarray, missed: np.ndarray) -> Found:
+def _of_classes(least: float, right: np.ndarray, wrongly_said: np.ndarray, missed: np.ndarray) -> Found:
     """As in scikit-learn, macro-F1 leaves out a class that neither occurs nor is predicted. Unlike there, it is
     undefined unless two classes occur: a model that never says anything else would score 1."""
     actual = right + missed
@@ -53,15 +53,17 @@ def _of_classes(right: np.ndarray, wrongly_said: np.ndarray, missed: np.ndarray)
     }
     if right.shape[1] == 2:
         counts = right[:, 1], wrongly_said[:, 1], missed[:, 1], right[:, 0]
-        return found | _clinical(*counts) | _two_by_two(*counts)
+        return found | _clinical(least, *counts) | _two_by_two(*counts)
     rest = (actual.sum(-1, keepdims=True) - actual - wrongly_said).clip(min=0)
-    return found | {metric: _mean(each) for metric, each in _clinical(right, wrongly_said, missed, rest).items()}
+    return found | {metric: _mean(each) for metric, each in _clinical(least, right, wrongly_said, missed, rest).items()}
 
 
-def _of_flags(labels: Sequence[str], tp: np.ndarray, fp: np.ndarray, fn: np.ndarray, tn: np.ndarray) -> Found:
+def _of_flags(
+    labels: Sequence[str], least: float, tp: np.ndarray, fp: np.ndarray, fn: np.ndarray, tn: np.ndarray
+) -> Found:
     yes, no, wrong = tp + fn, tn + fp, fp + fn
     both, commonest = (yes > 0) & (no > 0), ratio(np.maximum(yes, no), yes + no)
-    each = _clinical(tp, fp, fn, tn) | {
+    each = _clinical(least, tp, fp, fn, tn) | {
         "macro_f1": np.where(both, ratio(tp, 2 * tp + wrong) + ratio(tn, 2 * tn + wrong), np.nan),
         "accuracy": ratio(tp + tn, yes + no),
     }
@@ -74,13 +76,9 @@ def _of_flags(labels: Sequence[str], tp: np.ndarray, fp: np.ndarray, fn: np.ndar
     return found | _two_by_two(*(counts.sum(1) for counts in (tp, fp, fn, tn)))
 
 
-def _clinical(tp: np.ndarray, fp: np.ndarray, fn: np.ndarray, tn: np.ndarray) -> Found:
-    return {
-        "sensitivity": ratio(tp, tp + fn),
-        "specificity": ratio(tn, tn + fp),
-        "ppv": ratio(tp, tp + fp),
-        "npv": ratio(tn, tn + fn),
-    }
+def _clinical(least: float, tp: np.ndarray, fp: np.ndarray, fn: np.ndarray, tn: np.ndarray) -> Found:
+    parts = {"sensitivity": (tp, fn), "specificity": (tn, fp), "ppv": (tp, fp), "npv": (tn, fn)}
+    return {name: ratio(right, (right + wrong) * (right + wrong > least)) for name, (right, wrong) in parts.items()}
 
 
 def _two_by_two(tp: np.ndarray, fp: np.ndarray, fn: np.ndarray, tn: np.ndarray) -> Found:

@@ -52,7 +52,8 @@ def noisy_scores(
         totals[FLAGS][:, [label not in labels for label in everyone]] = 0.0
     for mean in (total for total in totals.values() if total.shape == (1, 2)):
         mean[0, 0] = mean[0].min()
-    found = figures(totals, everyone, empty.width)
+    # A rate over rows that noise alone could account for says nothing.
+    found = figures(totals, everyone, empty.width, least=6 * plan.noise_deviation)
     found["loss"] *= MAX_LOSS
     count = max(1.0, float(totals["loss"][0, 1]))
     noise = plan.noise_deviation / count

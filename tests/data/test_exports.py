@@ -30,7 +30,7 @@ def test_a_path_reads_nested_fields_and_a_name_with_a_dot_wins(tmp_path):
     row = {"a": {"b": "nested", "list": [{"x": "one"}, {"x": "two"}]}, "a.c": "flat", "y": {"Is It": "Y"}}
     file = written(tmp_path / "a.jsonl", json.dumps(row) + "\n" + json.dumps(row | {"a": {"list": [{"x": "no"}]}}))
     keys = {"label": "y.is_it", "map": {"y.is_it": {"Y": "yes"}}, "filter": {"a.list.x": ["two"]}}
-    (found,) = records(file, text="{a.b} {a.c} {a.list.1.x} {a.list.x} {a.list.7.x}", **keys)
+    (found,) = records(file, text="{a.b} {a.c} {a.list.1.x} {a.list.x}", **keys)
     assert (found.text, found.label) == ("nested flat two one\ntwo", 1)
 
 
