@@ -72,7 +72,7 @@ def in_words(found: Prospects, setup: Setup) -> tuple[list[str], list[str]]:
     if found.noise_over_signal <= TOO_NOISY:
         return [f"{noise} Jobs with under {TOO_NOISY:.0%} usually learn.", *notes], []
     return notes, [
-        f"{noise} That is too few patients for this budget, so expect to learn little. It would take about "
+        f"{noise} That is too few patients for this budget, so expect a poor model. It would take about "
         f"{found.units_needed:,} units in all, or larger budgets, or fewer labels."
     ]
 

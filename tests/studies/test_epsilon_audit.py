@@ -15,6 +15,7 @@ def audited(honest=1):
     (event,) = calibrate(1.0, 1e-5, (Demand("local", 0.2, 100, 1.0),)).planned.values()
     claim = Claim(1.0, 1e-5, (event.shared(honest, 1),))
     bound = audit_claim(claim, ["north"], 0.1, SecureStream(bytes(32)))
+    print(f"{honest} honest: the lower bound is {bound.lower:.2f}")
     return bound, judged(Audit(settings=Auditing(), model="m", epsilon=[bound])).verdict
 
 
