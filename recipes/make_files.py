@@ -59,7 +59,7 @@ def main() -> None:
     notes = sorted({row["text"] for row in read(options.data_root / "mtsamples" / "test.csv")})
     notes = [note for note in notes if note.strip() and not re.search("suicid|overdose", note, re.IGNORECASE)]
     chance.shuffle(notes)
-    for part, count, passages in (("train", 900, notes[160:]), ("val", 200, notes[80:160]), ("test", 300, notes[:80])):
+    for part, count, passages in (("train", 330, notes[160:]), ("val", 200, notes[80:160]), ("test", 120, notes[:80])):
         write(options.out / "long-notes" / f"{part}.csv", (long_note(passages, chance) for _ in range(count)))
 
 

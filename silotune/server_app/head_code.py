@@ -35,7 +35,9 @@ windows = {"truncation": True, "return_overflowing_tokens": True, "stride": {{ o
 inputs = tokenizer({{ texts }}, **windows, return_tensors="pt")
 del inputs["overflow_to_sample_mapping"]
 sharp = {{ sharpness }} * model(**inputs).logits
-{% if task.traits.exclusive %}
+{% if task.traits.exclusive and task.outputs | length == 2 %}
+sharp = sharp - sharp[:, :1]
+{% elif task.traits.exclusive %}
 sharp = sharp - sharp.mean(1, keepdim=True)
 {% endif %}
 logits = (sharp.logsumexp(0, keepdim=True) - sharp.new_tensor(len(sharp)).log()) / {{ sharpness }}

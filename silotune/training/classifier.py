@@ -91,12 +91,23 @@ class Classifier:
         """From [windows, outputs] to [1, outputs], with each window's part in each output."""
         if len(logits) == 1:
             return logits, 1.0
-        sharp = self._sharpness * self._centred(logits)
+        sharp = self._sharpness * self._against_the_usual(logits)
         return (sharp.logsumexp(0, keepdim=True) - math.log(len(logits))) / self._sharpness, sharp.softmax(0)
 
-    def _centred(self, logits: torch.Tensor) -> torch.Tensor:
-        """What the classes' logits have in common says nothing, and must not choose between the windows."""
-        return logits - logits.mean(1, keepdim=True) if self._task.traits.exclusive else logits
+    def _against_the_usual(self, logits: torch.Tensor) -> torch.Tensor:
+        """What the classes' logits have in common says nothing, and must not choose between the windows.
+
+        Of two classes the first is the usual one. So one window can speak for the second, and none against it.
+        """
+        if not self._task.traits.exclusive:
+            return logits
+        return logits - (logits[:, :1] if logits.shape[1] == 2 else logits.mean(1, keepdim=True))
+
+    def _before_the_usual(self, errors: torch.Tensor) -> torch.Tensor:
+        """From a gradient by the result of `_against_the_usual` to that by its input."""
+        if self._task.traits.exclusive and errors.shape[1] == 2:
+            return torch.cat([-errors[:, 1:], errors[:, 1:]], dim=1)
+        return self._against_the_usual(errors)
 
     def head_gradient(
         self, matrix: torch.Tensor, features: torch.Tensor, examples: Sequence[Example]
@@ -115,7 +126,7 @@ class Classifier:
             return self.head_gradient(matrix, features, [example])
         inputs = self.basis.inputs(features)
         logits, parts = self._pooled(self._logits(inputs @ matrix.T, features))
-        return self._centred(self._task.errors(logits, [example], self._label_weights) * parts), inputs
+        return self._before_the_usual(self._task.errors(logits, [example], self._label_weights) * parts), inputs
 
     def window_shares(
         self, flat: torch.Tensor, example: Example, share: float, features: Callable[[], torch.Tensor]
