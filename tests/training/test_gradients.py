@@ -5,7 +5,7 @@ import torch
 import transformers
 from opacus import GradSampleModule
 
-from silotune.data.record import Record
+from silotune.data.record import Example, Record
 from silotune.training import backbone as backbone_module
 from silotune.training import packing
 from silotune.training.cache import FrozenCache
@@ -201,3 +201,16 @@ def test_a_shared_backbone_keeps_nothing(model_of):
     rig.gradients(learner, rig.units(learner))
     assert (learner.backbone.context.tensors, learner.backbone.context.gradients) == ({}, None)
     assert all(parameter.grad is None for parameter in learner.backbone.model.parameters())
+
+
+def test_of_two_labels_one_window_speaks_for_the_second_and_the_gradient_follows(model_of):
+    learner = rig.learner(model_of("bert"), labels=["no", "yes"], training={"keep": "all"})
+    head, generator = learner.objective, torch.Generator().manual_seed(0)
+    features, matrix = (torch.randn(shape, dtype=torch.float64, generator=generator) for shape in ((5, 32), (2, 33)))
+    matrix.requires_grad_()
+    logits = head.basis.inputs(features) @ matrix.T
+    odds = (4 * (logits[:, 1] - logits[:, 0])).exp().mean().log() / 4
+    torch.nn.functional.softplus(odds).backward()
+    window = Example(Record(0, "a", label=0), (1,))
+    errors, inputs = head.text_gradient(matrix.detach(), features, Example(window.record, (1,), more=(window,) * 4))
+    assert torch.allclose(errors.T @ inputs, matrix.grad)
