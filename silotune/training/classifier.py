@@ -114,7 +114,9 @@ class Classifier:
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Each row's gradient by the basis's `matrix`, as the two factors of an outer product."""
         inputs = self.basis.inputs(features)
-        logits = self._logits(_aligned_product(inputs, matrix), features)
+        # Only the head's stage, which works in float64, puts several isolated rows into one product.
+        scores = _aligned_product(inputs, matrix) if inputs.dtype == torch.float64 else inputs @ matrix.T
+        logits = self._logits(scores, features)
         errors = self._task.errors(logits, examples, self._label_weights)
         return errors * self._own.slope(logits) if self._own else errors, inputs
 
