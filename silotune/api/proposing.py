@@ -148,8 +148,8 @@ def _keys(site: ProposedSite, settings: Mapping[str, Any], folder: Path) -> Iter
     for key, value in settings.items():
         if reason := site.guess.reasons.get(key):
             yield from _comment(f"Guessed: {reason}.")
-        placed = {"file": _from(folder, value["file"])} if key == "join" else None
-        yield f"{key} = {toml_value(placed | value | placed if placed else value)}"
+        written = value | {"file": _from(folder, value["file"])} if key == "join" else value
+        yield f"{key} = {toml_value(written)}"
 
 
 def _settings(site: ProposedSite) -> dict[str, Any]:

@@ -31,7 +31,7 @@ from silotune.privacy.lifetime import lifetime_statement
 from silotune.privacy.mechanisms import mechanism_of
 from silotune.privacy.outbound_log import OutboundLog
 from silotune.privacy.plan import GRID, VARIANCE
-from silotune.privacy.policy import admit, score_policy
+from silotune.privacy.policy import admit, isolates_rows, score_policy
 from silotune.privacy.secure_sum import Masks, pinned
 from silotune.privacy.stages import stage_of
 from silotune.protocol.masked import mask, mask_release
@@ -267,10 +267,10 @@ class RequestHandler:
         check_streaming(self._spec, self._architecture, self._site.compute)
         backbone, cache = load_backbone(self._architecture, self._site.compute), self._cache
         if isinstance(cache, DiskCache):
-            longest = min(self._spec.training.max_length, self._architecture.longest_input)
+            longest = self._architecture.longest_row(self._spec.training)
             size = self._local.most_rows() * backbone.frozen.stored_bytes(longest)
             cache.reserve(self._site.name, size, self._ledger.path.parent)
-        isolated = self._mechanism.isolates_rows and self._site.policy.arithmetic == "isolated"
+        isolated = isolates_rows(self._spec, self._site)
         return Learner(backbone, self._spec, cache, isolated, self._spec.trains_a, centre)
 
     def _units(self) -> list[Unit]:

@@ -14,9 +14,8 @@ from silotune.data.readers.table import locate, located, read_table
 from silotune.data.records import Records, to_records, unsound_settings
 from silotune.errors import InputError
 from silotune.io.logs import printable
-from silotune.privacy.mechanisms import mechanism_of
 from silotune.privacy.outbound_log import OutboundLog
-from silotune.privacy.policy import admit
+from silotune.privacy.policy import admit, isolates_rows
 from silotune.schema.base import Strict
 from silotune.schema.columns import Columns
 from silotune.schema.site import Dataset, Site
@@ -107,7 +106,7 @@ def _device(spec: JobSpec, site: Site, folder: Path, source: str) -> tuple[str, 
             return "It was not tried, since a run may need the GPU. The site tries it before the first charge.", True
         architecture = Architecture.of(spec, source)
         check_streaming(spec, architecture, site.compute)
-        isolated = mechanism_of(spec).isolates_rows and site.policy.arithmetic == "isolated"
+        isolated = isolates_rows(spec, site)
         try_public_rows(Learner(load_backbone(architecture, site.compute), spec, None, isolated, spec.trains_a))
     except InputError as error:
         return f"The job does not run here. {error}", False

@@ -68,6 +68,11 @@ def score_policy(spec: JobSpec, site: Site) -> ScorePolicy:
     )
 
 
+def isolates_rows(spec: JobSpec, site: Site) -> bool:
+    """Whether, in this job, no row's arithmetic may depend on another row."""
+    return mechanism_of(spec).isolates_rows and site.policy.arithmetic == "isolated"
+
+
 def _check_assumption(spec: JobSpec, population: Population) -> None:
     """A site that has not said otherwise counts all the others as dishonest."""
     others, assumed = len(spec.budgets) - 1, spec.privacy.dishonest_sites or 0

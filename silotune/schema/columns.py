@@ -39,6 +39,10 @@ class Reading(Strict):
         """A shell, and TOML's single quotes, leave a backslash and a t as two characters."""
         return "\t" if delimiter in ("\\t", "tab") else delimiter
 
+    def only_reading(self) -> "Columns":
+        """The keys of this class that were set, without those of a subclass."""
+        return Columns(**self.model_dump(include={*Reading.model_fields}, exclude_unset=True))
+
 
 class Join(Reading):
     """A second file, such as one of outcomes. Its columns are named `joined.COLUMN`, and `joined` is yes or no."""

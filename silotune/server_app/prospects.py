@@ -43,7 +43,7 @@ def prospects(setup: Setup) -> Prospects:
     if spec.traits.generates:
         text = architecture.config.get_text_config()
         trained += text.hidden_size * text.vocab_size
-    a_weight = 2 * min(spec.training.max_length, architecture.longest_input) / _products_a_second(setup, architecture)
+    a_weight = 2 * architecture.longest_row(spec.training) / _products_a_second(setup, architecture)
     units = spec.batch_size(max(sizes.values())) * spec.training.local_steps
     if spec.stages and "adapters" not in stage_plans(spec, setup.adapter_share):
         units = 0
@@ -57,7 +57,7 @@ def prospects(setup: Setup) -> Prospects:
 
 def in_words(found: Prospects, setup: Setup) -> tuple[list[str], list[str]]:
     """Notes, and warnings."""
-    length = min(setup.spec.training.max_length, Architecture.of(setup.job).longest_input)
+    length = Architecture.of(setup.job).longest_row(setup.spec.training)
     then = f"a round of training about {_duration(found.seconds_a_round)}"
     notes = [
         f"On this machine, the largest site needs about {_duration(found.seconds_to_read)} to read its texts once, and "

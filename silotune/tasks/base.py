@@ -65,13 +65,15 @@ class HeadTask(Task):
     card_result: ClassVar[str]
     """The model card's code, from `logits` to what it prints."""
 
-    @abstractmethod
     def target_columns(self, columns: Columns) -> list[tuple[str, str]]:
         """The columns that hold the answers, each with the setting that names it."""
+        key = self.traits.targets[0]
+        return [(key, getattr(columns, key) or key)]
 
-    @abstractmethod
     def default_targets(self) -> dict[str, Any]:
         """The keys of `[data]` that spell out where the answers are looked for, if none says."""
+        key = self.traits.targets[0]
+        return {key: key}
 
     @abstractmethod
     def reader(self, columns: Columns) -> TargetReader:

@@ -29,12 +29,6 @@ class Classification(HeadTask):
     model_class, peft_type, pipeline = "SequenceClassification", "SEQ_CLS", "text-classification"
     problem_type, card_result = "single_label_classification", "logits.softmax(-1)"
 
-    def target_columns(self, columns: Columns) -> list[tuple[str, str]]:
-        return [("label", columns.label or "label")]
-
-    def default_targets(self) -> dict[str, Any]:
-        return {"label": "label"}
-
     def reader(self, columns: Columns) -> TargetReader:
         names, all_named = Choices(self.labels), listed(self.labels)
         positions = {label: position for position, label in enumerate(self.labels)}

@@ -26,12 +26,6 @@ class Entities(HeadTask):
     model_class, peft_type, pipeline = "TokenClassification", "TOKEN_CLS", "token-classification"
     problem_type, card_result = None, "logits.softmax(-1)"
 
-    def target_columns(self, columns: Columns) -> list[tuple[str, str]]:
-        return [("spans", columns.spans or "spans")]
-
-    def default_targets(self) -> dict[str, Any]:
-        return {"spans": "spans"}
-
     def reader(self, columns: Columns) -> TargetReader:
         names, positions = Choices(self.labels), {label: position for position, label in enumerate(self.labels)}
 

@@ -26,12 +26,6 @@ class Regression(HeadTask):
     model_class, peft_type, pipeline = "SequenceClassification", "SEQ_CLS", "text-classification"
     problem_type, card_result = "regression", "logits.clamp({low}, {high})"
 
-    def target_columns(self, columns: Columns) -> list[tuple[str, str]]:
-        return [("label", columns.label or "label")]
-
-    def default_targets(self) -> dict[str, Any]:
-        return {"label": "label"}
-
     def reader(self, columns: Columns) -> TargetReader:
         def read(row: Row, _: str) -> dict[str, Any]:
             text = text_of(row, columns.label or "label")

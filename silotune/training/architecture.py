@@ -247,8 +247,10 @@ class Architecture:
         return scales.depth[slot.layer * len(scales.depth) // self.depth] * getattr(scales, slot.kind)
 
     def encoder(self, training: Training) -> Encoder:
-        longest = min(training.max_length, self.longest_input)
-        return Encoder(self.tokenizer, self.task, longest, training.keep, self.prompt)
+        return Encoder(self.tokenizer, self.task, self.longest_row(training), training.keep, self.prompt)
+
+    def longest_row(self, training: Training) -> int:
+        return min(training.max_length, self.longest_input)
 
     @property
     def longest_input(self) -> int:

@@ -24,7 +24,7 @@ _passed: WeakKeyDictionary[Backbone, set[tuple[int, bool]]] = WeakKeyDictionary(
 
 def try_public_rows(learner: Learner, *, again: bool = False) -> None:
     """Refuses if they fail. Neither that nor whether they are run depends on the site's data."""
-    longest = min(learner.recipe.training.max_length, learner.architecture.longest_input)
+    longest = learner.architecture.longest_row(learner.recipe.training)
     passed = _passed.setdefault(learner.backbone, set())
     try:
         learner.backbone.read_from_disk()

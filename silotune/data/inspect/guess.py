@@ -69,7 +69,7 @@ def guess(table: Table, found: Sequence[Profile], given: Columns, task: TaskName
     # A template cannot name a column with a brace in its name.
     free = [each for each in found if each.values and loose(each.name) not in taken and not set(each.name) & set("{}")]
     free = [each for each in worth_reading(table, free) if not each.is_identifier and is_valid(each.name)]
-    known = _known_outcome(table, found, free) if not _task_of(given) else {}
+    known = _known_outcome(table, found) if not _task_of(given) else {}
     if known and task in (None, outcome_task := _task_of(Columns(**{key: each[0] for key, each in known.items()}))):
         task, keys = outcome_task, ({} if given.text else _text(free, _TEXTS)) | known
     else:
@@ -113,7 +113,7 @@ def _is_omops(key: str) -> bool:
     return key.startswith("note") or key.endswith("id")
 
 
-def _known_outcome(table: Table, found: Sequence[Profile], free: Sequence[Profile]) -> dict[str, tuple[Any, str]]:
+def _known_outcome(table: Table, found: Sequence[Profile]) -> dict[str, tuple[Any, str]]:
     """For a joined file of Conditions, of OMOP's concepts, or of nothing but the patients who are cases."""
     if not table.joined:
         return {}

@@ -33,10 +33,10 @@ class SiteLabels:
     @staticmethod
     def of(table: Table, found: Sequence[Profile], guessed: Guess) -> "SiteLabels":
         unit = guessed.columns.unit or likely_unit(table, found)
-        pairs = {
-            (label, safe_text(safe_cell(table.rows[at], unit)) if unit else at) for at, label in _labels(table, guessed)
-        }
-        holders = merge_spellings(Counter(label for label, _ in pairs), label_counts(table, guessed))
+        labels = list(_labels(table, guessed))
+        pairs = {(label, safe_text(safe_cell(table.rows[at], unit)) if unit else at) for at, label in labels}
+        spellings = merge_spellings(Counter(label for _, label in labels))
+        holders = merge_spellings(Counter(label for label, _ in pairs), spellings)
         own, folded = (guessed.columns.label, guessed.columns.codes), set(map(fold, holders))
         personal = [each.name for each in found if each.is_personal and (each.is_patient or each.name not in own)]
         cells = (fold(safe_text(safe_cell(row, name))) for name in personal for row in table.rows if folded)

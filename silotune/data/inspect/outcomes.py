@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 
 from silotune.data.cells import listed, loose
@@ -15,7 +16,7 @@ from silotune.data.readers import fhir
 from silotune.data.readers.join import key_reader
 from silotune.data.readers.table import Table, format_by_name, head_of, is_fhir_folder, read_table
 from silotune.errors import InputError
-from silotune.schema.columns import Columns, Join, Reading
+from silotune.schema.columns import Columns, Join
 
 _SAMPLE, _MOST_NOTE_FILES = 2000, 9
 
@@ -46,8 +47,7 @@ def sites_of(sources: Sequence[str], given: Columns, outcomes: str | None) -> li
         raise InputError("Each file would become a site. If each is one note, name their folder instead.")
     if given.join or not (outcomes or len(sources) > 1 or _is_export(sources[0])):
         return pair_files(sources)
-    reading = Columns(**given.model_dump(include={*Reading.model_fields}, exclude_unset=True))
-    files = {source: _opened(source, reading) for source in sources}
+    files = {source: _opened(source, given.only_reading()) for source in sources}
     noted = [file for file in files.values() if file.has_notes]
     tables = {source: file for source, file in files.items() if _is_outcomes(file, noted)}
     tables |= {outcomes: _opened(outcomes, Columns())} if outcomes else {}
@@ -133,15 +133,18 @@ def _key(notes: _File, outcomes: _File) -> tuple[dict[str, str], float] | None:
                 parts.append({own.name: theirs.name})
     read, rows = key_reader(notes.table.place_name), evenly(notes.table.rows, _SAMPLE)
 
-    def share(key: dict[str, str]) -> float:
-        held = {read(row, list(key.values())) for row in outcomes.table.rows} - {b""}
-        return sum(read(row, list(key)) in held for row in rows) / max(1, len(rows))
+    @lru_cache(maxsize=2)
+    def held(*names: str) -> set[bytes]:
+        return {read(row, names) for row in outcomes.table.rows}
 
-    patients = sorted(patients, key=share, reverse=True)[:1]
+    def share(key: dict[str, str]) -> float:
+        keys = held(*key.values()) - {b""}
+        return sum(read(row, list(key)) in keys for row in rows) / max(1, len(rows))
 
     def distinct(key: dict[str, str]) -> int:
-        return len({read(row, list(key.values())) for row in outcomes.table.rows})
+        return len(held(*key.values()))
 
+    patients = sorted(patients, key=share, reverse=True)[:1]
     # A column such as a visit's number is part of the key only if it tells a patient's rows apart.
     both = [one | patient for patient in patients for one in finer]
     both += [one | patient for patient in patients for one in parts if distinct(one | patient) > distinct(patient)]

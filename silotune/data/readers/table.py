@@ -27,7 +27,7 @@ from silotune.data.template import named_columns
 from silotune.errors import InputError, nearest
 from silotune.io.decoding import decode, unfenced, unix_lines
 from silotune.io.files import full_path
-from silotune.schema.columns import Columns, Reading
+from silotune.schema.columns import Columns
 from silotune.schema.findings import Joined
 
 ONE_ROW_A_LINE = "Each line that is not blank is one row."
@@ -133,10 +133,9 @@ def read_table(
     own = {name for name in _named(columns) if not is_joined(name)}
     parsed = _read(source, columns, own | {*map(fold, columns.join.on if columns.join else ())}, limits, kinds)
     if second := columns.join:
-        reading = Columns(**second.model_dump(include={*Reading.model_fields}, exclude_unset=True))
         theirs = {name.partition(".")[2] for name in _named(columns) - own} - {""}
         theirs |= {*map(fold, (*second.on.values(), *second.filter))}
-        join(parsed, _read(second.file, reading, theirs, limits, fhir.CONDITIONS), source, columns)
+        join(parsed, _read(second.file, second.only_reading(), theirs, limits, fhir.CONDITIONS), source, columns)
     return Table(
         source,
         tuple(parsed.columns),
