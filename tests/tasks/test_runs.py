@@ -91,6 +91,8 @@ def test_real_sites_train_it_in_local_steps_and_release_noisy_scores(tmp_path, m
         files.write_notes(site.with_name("a.jsonl"), 100)
         files.write_notes(site.with_name("b.jsonl"), 100)
     keys = {key: value for key, value in given.items() if key != "data"} | {"server": {"secure_sum": False}}
+    # So few steps on secretly sampled batches would scatter the score widely.
+    keys["training"] = {"batch_share": 1.0}
     budgets = {name: {"epsilon": 400.0} for name in jobs.SITES[:2]}
     job = jobs.write_remote_job(tmp_path, model, jobs.SITES[:2], **keys | {"sites": budgets, "rounds": 4})
     jobs.Federation(sites).run_job(job, tmp_path / "run")
