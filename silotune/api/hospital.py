@@ -1,29 +1,37 @@
 """A hospital's side of a real federation. Whatever needs PyTorch is imported late, so that a health check is quick."""
 
+import os
+import pwd
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from silotune.api.model_lock import model_lock
 from silotune.deploy import node, site_folder
+from silotune.deploy.activity import received_adapters, result_folder
+from silotune.deploy.outline import outline
 from silotune.deploy.supervisor import LogFormat
 from silotune.errors import InputError
 from silotune.io.files import full_path, load_json, load_toml
-from silotune.privacy import keys
+from silotune.privacy import consent, keys
+from silotune.privacy.approvals import Approvals
+from silotune.privacy.outbound_log import OutboundLog
 from silotune.progress import Watcher, watching
+from silotune.schema.base import one_line
 from silotune.schema.deployment import Card
-from silotune.schema.evidence import Sent, SiteRecord
+from silotune.schema.evidence import Sent, Signature, SiteRecord
+from silotune.schema.review import PENDING, REFUSED, JobRequest, Statement
 from silotune.schema.site import Site
+from silotune.schema.spec import SHORT
 from silotune.schema.study import OwnComparison
 
 if TYPE_CHECKING:
+    from silotune.api.auditing import AuditResult
     from silotune.deploy.checkup import Finding
-    from silotune.deploy.review import JobRequest, Statement
-    from silotune.privacy.approvals import Approvals
-    from silotune.privacy.outbound_log import OutboundLog
+    from silotune.deploy.review import Reviewer
 
-_MOST_TRIED = 3
+LONGEST_REASON, _LONGEST_NAME = 1000, 200
+_MOST_TRIED, _MOST_PLANNED = 3, 10
 
 
 def _site_file(site: str | Path) -> Path:
@@ -42,6 +50,8 @@ class Hospital:
                 "lost one with `site restore BACKUP`."
             )
         self.folder, self.site = self.file.parent, load_toml(self.file, Site)
+        self._outbound = OutboundLog.of(self.site, self.folder)
+        self._approvals = Approvals(self._outbound.ledger)
 
     @staticmethod
     def create(
@@ -110,51 +120,79 @@ class Hospital:
         return node.is_running(self.site, self.folder)
 
     @model_lock()
-    def jobs(self, digest: str | None = None) -> list["JobRequest"]:
-        """Every job that was asked, or one. That one, or the newest few that wait, are tried on the site's own data."""
-        from silotune.deploy.review import job_request
+    def jobs(self, digest: str | None = None, *, brief: bool = False) -> list[JobRequest]:
+        """Every job that was asked, or one. That one, or the newest few that wait, are tried on the site's own data.
 
-        found = [self._approvals.find(digest)] if digest else self._approvals.all()
-        tried = [each.digest for each in found if digest or each.state == "waiting"][-_MOST_TRIED:]
-        return [
-            job_request(each, self.site, self._outbound, self.folder if each.digest in tried else None)
-            for each in found
-        ]
+        With `brief`, only the newest that are still to run have their whole plan, which is quick for any number.
+        """
+        if digest:
+            return [self._tried(self.request(digest))]
+        found = self._approvals.all()
+        whole = [each for each in found if each.state in PENDING][-_MOST_PLANNED:] if brief else found
+        requests = {each.digest: outline(each) for each in found}
+        if whole:
+            reviewer = self._reviewer()
+            requests |= {each.digest: reviewer.request(each, as_run=each.state not in PENDING) for each in whole}
+        waiting = [requests[each.digest] for each in whole if each.state == "waiting"]
+        requests |= {each.digest: self._tried(each) for each in waiting[-_MOST_TRIED:]}
+        return list(requests.values())
 
-    def approve(self, digest: str, *, confirm: bool | Callable[["JobRequest"], bool] = False) -> None:
-        """Permit one run, with its resumptions. A job that would waste the budget, or take most of what is left, raises
-        `InputError` unless `confirm` is true, or is a function that returns true for it."""
-        if confirm is not True:
-            (request,) = self.jobs(digest)
-            if request.concerns and not (confirm and confirm(request)):
-                raise InputError(
-                    f"The job is not approved. {' '.join(request.concerns)} `silotune site jobs {digest}` says more. "
-                    "To approve it all the same, add --confirm."
-                )
-        self._approvals.approve(self._approvals.find(digest))
+    def request(self, digest: str) -> JobRequest:
+        """One job, with the plan of a run that began now. It is not tried, so no data is opened."""
+        return self._reviewer().request(self._approvals.find(digest))
 
-    def reject(self, digest: str) -> None:
-        """A run of this job that is under way gets no further reply."""
-        self._approvals.reject(self._approvals.find(digest))
+    def approve(
+        self,
+        digest: str | JobRequest,
+        *,
+        confirm: bool | Callable[[JobRequest], bool] = False,
+        reason: str = "",
+        by: str | None = None,
+    ) -> None:
+        """Permit one run, with its resumptions, and log who did so and why. `by` defaults to the system's account.
 
-    def pause(self, paused: bool = True) -> None:
+        A job that would waste the budget, or take most of what is left, raises `InputError` unless `confirm` is true,
+        or is a function that returns true for it. Given a request that was shown to someone, it approves that one as it
+        stood, and raises `InputError` if it has since been decided on or run.
+        """
+        signature = self._signature(by, reason)
+        if isinstance(digest, JobRequest):
+            request = digest
+        else:
+            request = self.request(digest) if confirm is True else self.jobs(digest)[0]
+        if request.concerns and not (confirm is True or (confirm and confirm(request))):
+            said = " ".join([*request.concerns, *(request.trial.details if request.trial else ())])
+            raise InputError(
+                f"The job is not approved. {said} `silotune site jobs {request.digest[:SHORT]}` says more. "
+                "To approve it all the same, add --confirm."
+            )
+        consent.approve(self._outbound, request, signature)
+
+    def reject(self, digest: str | JobRequest, *, reason: str = "", by: str | None = None) -> None:
+        """Refuse a job, and log who did so and why. A run of it that is under way gets no further reply."""
+        shown = digest if isinstance(digest, JobRequest) else outline(self._approvals.find(digest))
+        consent.restrict(self._outbound, "rejected", self._signature(by, reason), shown)
+
+    def pause(self, paused: bool = True, *, reason: str = "", by: str | None = None) -> None:
         """From now on nothing leaves but the notice of the pause, not even the result of work in hand."""
-        self._approvals.pause(paused)
+        if paused:
+            consent.restrict(self._outbound, "paused", self._signature(by, reason))
+        else:
+            consent.unpause(self._outbound, self._signature(by, reason))
 
-    def ledger(self) -> "Statement":
-        from silotune.deploy.review import statement
+    def ledger(self) -> Statement:
+        from silotune.deploy.spending import statement
 
         self._outbound.check()
         return statement(self.site, self._outbound)
 
     def log(self) -> tuple[list[Sent], str]:
-        """Everything that left, and the hash of the last line. Raises `InputError` if the log fails verification."""
+        """Every reply and decision, and the last line's hash. Raises `InputError` if the log fails verification."""
         return self._outbound.verify()
 
     def adapter(self, run: str | None = None) -> Path:
         """The received adapter of the run whose id starts like this, or the latest."""
-        folder = full_path(self.site.adapters, self.folder)
-        held = sorted(folder.glob("[0-9a-f]*"), key=lambda path: path.stat().st_mtime)
+        folder, held = full_path(self.site.adapters, self.folder), received_adapters(self.site, self.folder)
         found = [path for path in held if path.name.startswith(run)] if run else held[-1:]
         if len(found) != 1:
             raise InputError(f"{folder} holds no such adapter. `silotune site ledger` lists the runs.")
@@ -172,10 +210,19 @@ class Hospital:
 
         adapter = self.adapter(run)
         subject = at_site(adapter, self.file, same_data=False)
-        recipe, out = own_recipe(subject.recipe, overrides), self._outbound.ledger.path.with_name("evaluations")
-        out.mkdir(mode=0o700, exist_ok=True)
-        with held(out / adapter.name), watching(watcher):
-            return compare_here(subject, recipe, out / adapter.name), out / adapter.name
+        recipe, out = own_recipe(subject.recipe, overrides), self._results("evaluations", adapter)
+        with held(out), watching(watcher):
+            return compare_here(subject, recipe, out), out
+
+    def audit(
+        self, run: str | None = None, *, overrides: Sequence[str] = (), watcher: Watcher | None = None
+    ) -> "AuditResult":
+        """Attack a received adapter with the site's own records, and keep the result where the console shows it."""
+        from silotune.api.auditing import audit
+
+        adapter = self.adapter(run)
+        out = self._results("audits", adapter)
+        return audit(adapter, site=self.file, overrides=overrides, out=out, watcher=watcher)
 
     def backup(self, out: str | Path) -> None:
         """The ledger, log, keys and site file, into a new folder."""
@@ -207,14 +254,35 @@ class Hospital:
     def write_compose(self, *, gpu: bool) -> Path:
         return site_folder.write_compose(self.site, self.folder, gpu=gpu)
 
-    @cached_property
-    def _outbound(self) -> "OutboundLog":
-        from silotune.privacy.outbound_log import OutboundLog
+    def _results(self, kind: Literal["evaluations", "audits"], adapter: Path) -> Path:
+        folder = result_folder(self._outbound.ledger, kind, adapter.name)
+        folder.parent.mkdir(mode=0o700, exist_ok=True)
+        return folder
 
-        return OutboundLog.of(self.site, self.folder)
+    def _reviewer(self) -> "Reviewer":
+        from silotune.deploy.review import Reviewer
 
-    @cached_property
-    def _approvals(self) -> "Approvals":
-        from silotune.privacy.approvals import Approvals
+        return Reviewer(self.site, self._outbound)
 
-        return Approvals(self._outbound.ledger)
+    def _tried(self, request: JobRequest) -> JobRequest:
+        from silotune.deploy.rehearsal import rehearse
+
+        if REFUSED in request.plan:
+            return request
+        return request.with_trial(rehearse(request.spec, self.site, self.folder))
+
+    def _signature(self, by: str | None, reason: str) -> Signature:
+        if len(reason) > LONGEST_REASON or len(by or "") > _LONGEST_NAME:
+            raise InputError(f"A reason has at most {LONGEST_REASON:,} characters, and a name {_LONGEST_NAME}. Cut it.")
+        who, via = self._account()
+        return Signature(who=one_line(by or "") or who, via=via, why=one_line(reason))
+
+    def _account(self) -> tuple[str, str]:
+        """Who is deciding, and how that is known."""
+        try:
+            name = pwd.getpwuid(os.getuid()).pw_name
+        except KeyError:
+            name = f"uid {os.getuid()}"
+        if sudoer := one_line(os.environ.get("SUDO_USER", "")) if os.getuid() == 0 else "":
+            return sudoer, f"the system account {sudoer}, through sudo"
+        return name, f"the system account {name}"

@@ -20,6 +20,8 @@ StatsOut = Annotated[Path | None, typer.Option("--out", help="A folder for the r
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 JsonLogs = Annotated[bool, typer.Option("--json-logs", help="Log one JSON object a line.")]
 Model = Annotated[str | None, typer.Option(help="Id or folder of the base model, if it has moved.")]
+SiteFile = Annotated[Path, typer.Option("--site", help="The site file, or its folder. Default: this folder.")]
+HERE = Path()
 
 
 def group(text: str) -> typer.Typer:

@@ -7,15 +7,17 @@ from typing import Annotated
 import typer
 
 import silotune
-from silotune.cli.options import AsJson, JsonLogs, Overrides, group
+from silotune.cli import console
+from silotune.cli.options import HERE, AsJson, JsonLogs, Overrides, SiteFile, group
 from silotune.errors import InputError, RunError
 
 commands = group("Run a hospital's node, and decide what it takes part in.")
+commands.command()(console.console)
+commands.add_typer(console.accounts, name="account")
 
-SiteFile = Annotated[Path, typer.Option("--site", help="The site file, or its folder. Default: this folder.")]
 Digest = Annotated[str, typer.Argument(metavar="DIGEST", hidden=True)]
-
-_HERE = Path()
+Reason = Annotated[str | None, typer.Option(help="Why, for the log. In a terminal it is asked for if left out.")]
+By = Annotated[str | None, typer.Option(help="Who decided, for the log. Your system account is logged as well.")]
 
 
 @commands.command()
@@ -36,6 +38,8 @@ def init(
     overrides: Overrides = None,
 ) -> None:
     """Write a strict site.toml in FOLDER, and make the site's keys, ledger and compose file."""
+    from silotune.deploy.spending import new_budget_in_words
+
     given = {"text": text, "label": label, "prompt": prompt, "response": response}
     made = silotune.Hospital.create(
         folder,
@@ -50,12 +54,14 @@ def init(
         invitation=invitation,
         overrides=overrides or (),
     )
+    for population in made.site.populations.values():
+        print(*new_budget_in_words(population), sep="\n", end="\n\n")
     print(f"Read {made.file}. Send {made.folder / 'card.toml'} to the operator: it holds only public keys.")
     print("Then, in that folder: `silotune site check`, and `silotune site start`.")
 
 
 @commands.command()
-def check(site: SiteFile = _HERE) -> None:
+def check(site: SiteFile = HERE) -> None:
     """Try the keys, ledger, data, device, models and connection. Exits with 2 if anything must be mended."""
     from silotune.io.logs import printable
 
@@ -68,13 +74,13 @@ def check(site: SiteFile = _HERE) -> None:
 
 
 @commands.command()
-def start(site: SiteFile = _HERE, json_logs: JsonLogs = False) -> None:
+def start(site: SiteFile = HERE, json_logs: JsonLogs = False) -> None:
     """Connect, and answer jobs with the installed code. Nothing that the operator sends is run."""
     silotune.Hospital(site).start("json" if json_logs else "text")
 
 
 @commands.command()
-def status(site: SiteFile = _HERE) -> None:
+def status(site: SiteFile = HERE) -> None:
     """Exit with 0 if the site's worker is running."""
     if not silotune.Hospital(site).is_running():
         raise RunError("The site is not running, or its processes keep ending. Read its log, or start it.")
@@ -84,7 +90,7 @@ def status(site: SiteFile = _HERE) -> None:
 @commands.command()
 def jobs(
     digest: Annotated[str | None, typer.Argument(metavar="[DIGEST]", hidden=True)] = None,
-    site: SiteFile = _HERE,
+    site: SiteFile = HERE,
     as_json: AsJson = False,
 ) -> None:
     """List the jobs that were asked of this site, each as a plan.
@@ -94,14 +100,17 @@ def jobs(
     """
     from silotune.cli import site_display
 
-    site_display.show_jobs(silotune.Hospital(site).jobs(digest), whole=digest is not None, as_json=as_json)
+    found = silotune.Hospital(site).jobs(digest, brief=not as_json)
+    site_display.show_jobs(found, whole=digest is not None, as_json=as_json)
 
 
 @commands.command()
 def approve(
     digest: Digest,
-    site: SiteFile = _HERE,
+    site: SiteFile = HERE,
     confirm: Annotated[bool, typer.Option("--confirm", help="Approve it even if it would waste the budget.")] = False,
+    reason: Reason = None,
+    by: By = None,
 ) -> None:
     """Permit one run of the job with this DIGEST.
 
@@ -110,34 +119,37 @@ def approve(
     """
     from silotune.cli import site_display
 
-    silotune.Hospital(site).approve(digest, confirm=confirm or (sys.stdin.isatty() and site_display.confirmed))
+    confirmed = confirm or (sys.stdin.isatty() and site_display.confirmed)
+    silotune.Hospital(site).approve(digest, confirm=confirmed, reason=_asked(reason), by=by)
     print("Approved, for one run. Any change to the job, and any further run, needs a new approval.")
 
 
 @commands.command()
-def reject(digest: Digest, site: SiteFile = _HERE) -> None:
+def reject(digest: Digest, site: SiteFile = HERE, reason: Reason = None, by: By = None) -> None:
     """Refuse the job with this DIGEST, and leave any run of it."""
-    silotune.Hospital(site).reject(digest)
+    silotune.Hospital(site).reject(digest, reason=_asked(reason), by=by)
     print("Rejected.")
 
 
 @commands.command()
-def pause(site: SiteFile = _HERE) -> None:
-    """Stop all replies, even to work in hand."""
-    silotune.Hospital(site).pause()
+def pause(
+    site: SiteFile = HERE, reason: Annotated[str, typer.Option(help="Why, for the log.")] = "", by: By = None
+) -> None:
+    """Stop all replies at once, even to work in hand."""
+    silotune.Hospital(site).pause(reason=reason, by=by)
     print("Paused. Nothing leaves but the notice of that, until `silotune site unpause`.")
 
 
 @commands.command()
-def unpause(site: SiteFile = _HERE) -> None:
+def unpause(site: SiteFile = HERE, reason: Reason = None, by: By = None) -> None:
     """Answer again."""
-    silotune.Hospital(site).pause(False)
+    silotune.Hospital(site).pause(False, reason=_asked(reason), by=by)
     print("The site answers again.")
 
 
 @commands.command()
 def ledger(
-    site: SiteFile = _HERE,
+    site: SiteFile = HERE,
     last: Annotated[int, typer.Option(min=0, help="Lines of the log to show.")] = 20,
     as_json: AsJson = False,
 ) -> None:
@@ -150,7 +162,7 @@ def ledger(
 
 @commands.command()
 def verify(
-    site: SiteFile = _HERE,
+    site: SiteFile = HERE,
     earlier: Annotated[str | None, typer.Option(help="A hash that an earlier verification printed.")] = None,
 ) -> None:
     """Check the log's chain of hashes, and that the ledger agrees with it."""
@@ -164,7 +176,7 @@ def verify(
 @commands.command()
 def evaluate(
     run: Annotated[str | None, typer.Argument(metavar="[RUN]", hidden=True)] = None,
-    site: SiteFile = _HERE,
+    site: SiteFile = HERE,
     overrides: Overrides = None,
     as_json: AsJson = False,
 ) -> None:
@@ -185,7 +197,7 @@ def evaluate(
 
 
 @commands.command()
-def backup(out: Annotated[Path, typer.Argument(metavar="FOLDER", hidden=True)], site: SiteFile = _HERE) -> None:
+def backup(out: Annotated[Path, typer.Argument(metavar="FOLDER", hidden=True)], site: SiteFile = HERE) -> None:
     """Copy the ledger, log, keys and site file into a new FOLDER. The site may be running."""
     silotune.Hospital(site).backup(out)
     print(f"Backed up to {out}. It holds the private keys, so keep it in the hospital.")
@@ -196,7 +208,7 @@ def restore(
     source: Annotated[Path | None, typer.Argument(metavar="[BACKUP]", hidden=True)] = None,
     record: Annotated[Path | None, typer.Option(help="The server's record of this site, from the operator.")] = None,
     new_log: Annotated[bool, typer.Option("--new-log", help="Give up a log that is lost or damaged.")] = False,
-    site: SiteFile = _HERE,
+    site: SiteFile = HERE,
 ) -> None:
     """Put back what is lost from BACKUP, and add the later charges that the log or the server's record shows."""
     hospital = silotune.Hospital.from_backup(source, site) if source else silotune.Hospital(site)
@@ -207,7 +219,7 @@ def restore(
 @commands.command()
 def rekey(
     roster: Annotated[bool, typer.Option("--roster", help="Also replace the key of the secure sum.")] = False,
-    site: SiteFile = _HERE,
+    site: SiteFile = HERE,
 ) -> None:
     """Replace the node's key, and rewrite card.toml."""
     silotune.Hospital(site).rekey(roster=roster)
@@ -216,7 +228,14 @@ def rekey(
 
 @commands.command()
 def compose(
-    gpu: Annotated[bool, typer.Option("--gpu", help="Reserve an NVIDIA GPU.")] = False, site: SiteFile = _HERE
+    gpu: Annotated[bool, typer.Option("--gpu", help="Reserve an NVIDIA GPU.")] = False, site: SiteFile = HERE
 ) -> None:
     """Rewrite compose.yaml, after an upgrade or a change of the site's folders."""
     print(f"Wrote {silotune.Hospital(site).write_compose(gpu=gpu)}.")
+
+
+def _asked(reason: str | None) -> str:
+    """A script that gives no reason is not held up, and the log then shows that it gave none."""
+    if reason is None and sys.stdin.isatty() and sys.stdout.isatty():
+        return typer.prompt("Your reason, for the log", default="", show_default=False)
+    return reason or ""

@@ -15,9 +15,10 @@ from silotune.client_app.replies import Result, build_reply, refusal, unlogged
 from silotune.errors import RefusalError, SilotuneError
 from silotune.io.files import load_toml
 from silotune.io.logs import trace
+from silotune.privacy.flood import FLOOD, NOTICE, is_flooded
 from silotune.privacy.outbound_log import OutboundLog
 from silotune.protocol import wire
-from silotune.schema.messages import Failed, Request
+from silotune.schema.messages import Failed, Refused, Request
 from silotune.schema.site import Site
 from silotune.training.architecture import Weights
 
@@ -69,6 +70,9 @@ def _respond(
         return unlogged(message, Failed())
     request = None
     try:
+        # Only a site with a connection has an operator who is someone else.
+        if site.connection and is_flooded(outbound):
+            return unlogged(message, Refused(site=site.name, rule=FLOOD, reason=NOTICE))
         if do is None:
             raise RefusalError("task", "This site runs only Silotune's own ClientApp. Send it a Silotune job.")
         request, weights = _read(message)

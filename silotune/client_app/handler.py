@@ -23,15 +23,15 @@ from silotune.eval.noisy import noisy_scores, unit_norm
 from silotune.eval.scorers import Scorer, load_scorers
 from silotune.eval.scores import score
 from silotune.io.files import full_path
-from silotune.privacy.approvals import Approvals
 from silotune.privacy.budget import Budget
+from silotune.privacy.consent import require_consent
 from silotune.privacy.keys import roster_key
 from silotune.privacy.ledger import Job
 from silotune.privacy.lifetime import lifetime_statement
 from silotune.privacy.mechanisms import mechanism_of
 from silotune.privacy.outbound_log import OutboundLog
 from silotune.privacy.plan import GRID, VARIANCE
-from silotune.privacy.policy import admit, isolates_rows, score_policy
+from silotune.privacy.policy import admit, approving_rule, isolates_rows, score_policy
 from silotune.privacy.secure_sum import Masks, pinned
 from silotune.privacy.stages import stage_of
 from silotune.protocol.masked import mask, mask_release
@@ -85,7 +85,7 @@ class RequestHandler:
         self._budget = (
             Budget(self._ledger, site, spec, request.run, request.adapter_share) if self._mechanism.accounted else None
         )
-        Approvals(self._ledger).require(request.run, spec, site.policy, site.name, use=not dry_run)
+        require_consent(self._ledger, request.run, spec, approving_rule(spec, site), use=not dry_run)
         self._architecture = Architecture.of(spec, site.model_source(spec.model, folder))
         if request.backbone and request.backbone != backbone_digest(self._architecture.source):
             raise RefusalError("backbone", "This site's copy of the model has changed. It must restore it.")

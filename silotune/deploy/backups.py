@@ -10,7 +10,7 @@ from silotune.errors import InputError
 from silotune.io.atomic import replacing_folder, write_atomically
 from silotune.io.files import full_path
 from silotune.privacy import recovery
-from silotune.privacy.approvals import Approvals
+from silotune.privacy.approvals import take_effect
 from silotune.privacy.keys import NODE, ROSTER
 from silotune.privacy.ledger import Ledger, LedgerError, count_charges
 from silotune.privacy.outbound_log import Head, OutboundLog
@@ -69,7 +69,8 @@ def restore(site: Site, file: Path, backup: Path | None, record: SiteRecord | No
     if lost:
         done.append(f"{lost} later charges were added to the ledger. Runs that were under way cannot go on.")
     if done:
-        Approvals(outbound.ledger).pause(True)
+        with outbound.ledger.transaction() as db:
+            take_effect(db, "paused")
         done.append("The site is paused. Later decisions may be lost: read `silotune site jobs`, and then unpause it.")
     return done
 

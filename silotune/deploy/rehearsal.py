@@ -13,11 +13,12 @@ from silotune.data.readers.limits import UNLIMITED
 from silotune.data.readers.table import locate, located, read_table
 from silotune.data.records import Records, to_records, unsound_settings
 from silotune.errors import InputError
-from silotune.io.logs import printable
+from silotune.schema.base import one_line
+from silotune.privacy.mechanisms import mechanism_of
 from silotune.privacy.outbound_log import OutboundLog
 from silotune.privacy.policy import admit, isolates_rows
-from silotune.schema.base import Strict
 from silotune.schema.columns import Columns
+from silotune.schema.review import Rehearsal
 from silotune.schema.site import Dataset, Site
 from silotune.schema.spec import JobSpec
 from silotune.tasks import HeadTask, task_of
@@ -29,36 +30,25 @@ from silotune.training.streaming import check_streaming
 from silotune.training.trial import try_public_rows
 
 _BUSY_FOR = 1800
-
-
-class Rehearsal(Strict):
-    """The figures are exact and some lines quote cells, so it stays at the site."""
-
-    rows: int = 0
-    usable_rows: int = 0
-    units: int = 0
-    findings: dict[str, str] = {}
-    """In words, by heading."""
-    concerns: list[str] = []
-    """Why the job would waste the budget."""
+_UNREADABLE = "The data cannot be read for this job."
 
 
 def rehearse(spec: JobSpec, site: Site, folder: Path) -> Rehearsal:
-    """Takes a job that the policy admits."""
+    """Takes a job that the policy admits. Without a budget there is none to waste, and so no concern."""
     dataset, source = admit(spec, site), site.model_source(spec.model, folder)
-    columns = located(dataset, folder)
+    columns, charged = located(dataset, folder), mechanism_of(spec).accounted
     try:
         table = read_table(locate(dataset.train, folder), columns, UNLIMITED)
         found = to_records(table, columns, spec.task, spec.labels, strict=False)
     except InputError as error:
-        return Rehearsal(concerns=[printable(f"The data cannot be read for this job. {error}")])
+        return Rehearsal(findings={"Rows": _UNREADABLE}, concerns=[_UNREADABLE] * charged, details=[one_line(str(error))])
     records, units = found.records, len({record.unit for record in found.records})
     rows = len(records) + len(found.faults)
     findings = {
-        "Rows": f"{len(records):,} of {rows:,} are usable. {' '.join(found.problems[:1])}",
+        "Rows": f"{len(records):,} of {rows:,} are usable.",
         "Size": f"There are {units:,} units with a usable row, and {dataset.size:,} are declared.",
     }
-    said, concerns = _labels(spec, columns, found)
+    said, concerns, details = _labels(spec, columns, found)
     findings |= {"Labels": said} if said else {}
     concerns = _too_few(dataset, len(records), rows, units) + concerns
     concerns += unsound_settings(table, columns)
@@ -71,8 +61,9 @@ def rehearse(spec: JobSpec, site: Site, folder: Path) -> Rehearsal:
         rows=rows,
         usable_rows=len(records),
         units=units,
-        findings={heading: printable(" ".join(text.split())) for heading, text in findings.items()},
-        concerns=list(map(printable, concerns)),
+        findings={heading: one_line(text) for heading, text in findings.items()},
+        concerns=list(map(one_line, concerns)) if charged else [],
+        details=list(map(one_line, [*found.problems[:1], *details])),
     )
 
 
@@ -84,19 +75,20 @@ def _too_few(dataset: Dataset, usable: int, rows: int, units: int) -> list[str]:
     return []
 
 
-def _labels(spec: JobSpec, columns: Columns, found: Records) -> tuple[str, list[str]]:
-    """What there is to say of them, and the concerns."""
+def _labels(spec: JobSpec, columns: Columns, found: Records) -> tuple[str, list[str], list[str]]:
+    """What there is to say of them, the concerns, and the details that quote cells."""
     task = task_of(spec)
     if not isinstance(task, HeadTask):
-        return "", []
-    counts, said = task.counts(found.records, columns), task.warnings(found.records)
+        return "", [], []
+    counts, details, said = task.counts(found.records, columns), task.warnings(found.records), []
     if found.unknown:
-        said.append(unknown_labels(found.unknown, columns.label or "label", columns, spec.labels))
+        said.append(f"{found.unknown.total():,} rows have a value that is none of the job's labels.")
+        details.append(unknown_labels(found.unknown, columns.label or "label", columns, spec.labels))
     if found.records and (absent := [label for label, count in counts.items() if not count]):
         said.append(f"No row here has {listed(absent, 8)}.")
     enough = sum(map(bool, counts.values())) >= min(spec.traits.least_labels, len(counts))
     concerns = [] if enough or not found.records else ["Too few of the job's labels occur here to learn from."]
-    return " ".join(said) or ("All of the job's labels occur." if counts else ""), concerns
+    return " ".join(said) or ("All of the job's labels occur." if counts else ""), concerns, details
 
 
 def _device(spec: JobSpec, site: Site, folder: Path, source: str) -> tuple[str, bool]:

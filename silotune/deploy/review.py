@@ -1,20 +1,23 @@
-"""What a privacy officer reads: each job's plan before deciding, and what each run spent afterwards."""
+"""A job's terms at one site, in words for the person who must decide on it."""
 
-import uuid
-from pathlib import Path
-from typing import Literal
+from collections.abc import Callable
+from functools import cache
 
-from silotune.deploy.rehearsal import Rehearsal, rehearse
+from silotune.deploy.outline import outline
 from silotune.errors import RefusalError
-from silotune.io.logs import printable
-from silotune.privacy.approvals import Application, Approvals, State
-from silotune.privacy.budget import Budget, epsilon_if_all_collude, lifetime_of
+from silotune.privacy.accounting import Lifetime
+from silotune.privacy.approvals import Application
+from silotune.privacy.budget import account, lifetime_of, most_of_lifetime, propose_schedule
 from silotune.privacy.lifetime import conditions
 from silotune.privacy.mechanisms import mechanism_of
 from silotune.privacy.outbound_log import OutboundLog
 from silotune.privacy.policy import admit, score_policy
+from silotune.privacy.schedule import Schedule
 from silotune.privacy.stages import adapter_shares
-from silotune.schema.base import Strict
+from silotune.privacy.statement import why_this_share
+from silotune.schema.base import one_line
+from silotune.schema.messages import Event
+from silotune.schema.review import COST, REFUSED, WHY, Cost, JobRequest
 from silotune.schema.site import Site
 from silotune.schema.spec import JobSpec
 
@@ -26,167 +29,80 @@ _SCORES = {
 }
 
 
-class JobRequest(Strict):
-    format: Literal[1] = 1
-    digest: str
-    state: State
-    asked: str
-    plan: dict[str, str]
-    """In words, by heading."""
-    spec: JobSpec
-    trial: Rehearsal | None = None
-    """The job tried on the site's own data, where that was asked for."""
-    concerns: list[str] = []
-    """Why approving it needs a confirmation."""
+class Reviewer:
+    """It reads each population's spending once, however many jobs it is asked about."""
+
+    def __init__(self, site: Site, outbound: OutboundLog) -> None:
+        self._site, self._outbound, self._ledger = site, outbound, outbound.ledger
+        self._standing: Callable[[str], tuple[Lifetime, list[Event], float, list[str]]] = cache(self._read)
+
+    def request(self, application: Application, *, as_run: bool = False) -> JobRequest:
+        """For a run that began now. With `as_run`, a job that has run is described as its last run was planned."""
+        request, spec = outline(application), application.spec
+        held = self._ledger.schedule_of(application.runs[-1]) if as_run and application.runs else None
+        try:
+            terms, cost = self._terms(spec, held)
+        except RefusalError as refusal:
+            return request.model_copy(update={"plan": request.plan | {REFUSED: one_line(str(refusal))[:1000]}})
+        concerns = []
+        if cost and not held and (of_the_rest := cost.share / max(1 - cost.spent, 1e-9)) > _MOST_OF_THE_REST:
+            concerns.append(f"It can take {min(1.0, of_the_rest):.0%} of what is left of the lifetime budget.")
+        plan = request.plan | {heading: one_line(text) for heading, text in terms.items() if text}
+        return request.model_copy(update={"plan": plan, "cost": cost, "concerns": concerns})
+
+    def _read(self, name: str) -> tuple[Lifetime, list[Event], float, list[str]]:
+        lifetime, spent = lifetime_of(self._ledger, self._site, name), self._ledger.events(name)
+        return lifetime, spent, lifetime.used(spent), conditions(self._site, self._outbound, name)
+
+    def _terms(self, spec: JobSpec, held: Schedule | None) -> tuple[dict[str, str], Cost | None]:
+        """Where the server may divide the budget in several ways, the dearest counts."""
+        site, mechanism = self._site, mechanism_of(spec)
+        dataset, shares = admit(spec, site), adapter_shares(spec) if spec.stages else (None,)
+        cost, weakest, said, why = None, None, "No bound. The lifetime budget would no longer hold.", ""
+        if mechanism.accounted:
+            lifetime, events, spent, rests_on = self._standing(dataset.population)
+            renyi = not held and self._ledger.approved_with_more_noise(spec)
+            schedules = [held] if held else [propose_schedule(spec, site, lifetime, events, s, renyi) for s in shares]
+            accounts = [account(spec, schedule, lifetime, []) for schedule in schedules]
+            weakest = max(accounts, key=lambda each: each.epsilon_if_all_collude or 0)
+            most, limit = max(each.lifetime_share for each in accounts), lifetime.filter.epsilon
+            said = (
+                f"{'Up to ' * (len(schedules) > 1)}{most:.1%} of the lifetime budget (epsilon {limit:g}), "
+                f"of which {spent:.1%} is spent."
+            )
+            if spec.noise_floor < 1:
+                at_most = max(most_of_lifetime(spec, schedule, lifetime) for schedule in schedules)
+                said += f" If feedback lowers the noise, at most {at_most:.1%}."
+            said = " ".join([said, *rests_on])
+            if site.populations[dataset.population].epsilon != "unlimited":
+                cost = Cost(lifetime_epsilon=limit, spent=spent, share=most, conditions=rests_on)
+                why = why_this_share(weakest.epsilon, most, limit)
+        stated = mechanism.guarantee(spec.privacy, dataset.unit_name, spec.budgets[site.name], weakest)
+        trusted = mechanism.explain(stated).trusted_at_site
+        if mechanism.isolates_rows and site.policy.arithmetic == "batched":
+            trusted += " But the server is trusted not to craft its weights, since `arithmetic` is `batched`."
+        terms = {
+            "Data set": f"{spec.dataset}, of the population {dataset.population}",
+            "Training": _training(spec, spec.batch_size(dataset.size), shares[-1]),
+            "Guarantee": stated.statement,
+            "Meaning": mechanism.meaning(stated, site.populations[dataset.population].unit),
+            "Trusted": trusted,
+            "Leaves": _leaves(spec, site),
+            COST: said,
+            WHY: why,
+        }
+        return terms, cost
 
 
-class RunCost(Strict):
-    run: str
-    job: str | None
-    population: str
-    began: str
-    mechanisms: list[str]
-    steps: int
-    epsilon: float | None
-    """The run's guarantee, which is its budget."""
-    lifetime_share: float | None
-    """None where no bound holds."""
-    dishonest_sites: int | None = None
-    """Under shared noise, the most dishonest sites that its epsilon allows for."""
-    epsilon_if_all_collude: float | None = None
-
-
-class Lifetime(Strict):
-    unit: str
-    epsilon: float | None
-    """None where the site file sets no limit."""
-    delta: float
-    used: float
-    void: bool
-    """Something was released with no guarantee, so the budget bounds nothing."""
-    conditions: list[str] = []
-    """What the budget rests on, and what it leaves out."""
-
-
-class Statement(Strict):
-    format: Literal[1] = 1
-    paused: bool
-    populations: dict[str, Lifetime]
-    runs: list[RunCost]
-
-
-def job_request(application: Application, site: Site, outbound: OutboundLog, folder: Path | None = None) -> JobRequest:
-    """Given the site's `folder`, the job is also tried on its data."""
-    spec, trial, concerns = application.spec, None, list[str]()
-    plan = {
-        "Model": f"{spec.model}, for {spec.task}" + (f" into {spec.labels}" if spec.labels else ""),
-        "Sites": ", ".join(spec.budgets),
-        "Mechanism": spec.privacy.mechanism,
-    }
-    if spec.range:
-        plan["Model"] += f" from {spec.range[0]:g} to {spec.range[1]:g}"
-    if spec.label_words:
-        plan["Prompt"] = f"{spec.label_words.prompt!r}, with the words {list(spec.label_words.words.values())}"
-    try:
-        terms, of_the_rest = _terms(spec, site, outbound)
-        plan, trial = plan | terms, rehearse(spec, site, folder) if folder else None
-        concerns += trial.concerns if trial and mechanism_of(spec).accounted else []
-        if of_the_rest > _MOST_OF_THE_REST:
-            concerns.append(f"It can take {of_the_rest:.0%} of what is left of the lifetime budget.")
-    except RefusalError as refusal:
-        plan["Now refused"] = str(refusal)
-    return JobRequest(
-        digest=application.digest,
-        state=application.state,
-        asked=application.asked,
-        plan={heading: printable(text)[:1000] for heading, text in plan.items()},
-        spec=spec,
-        trial=trial,
-        concerns=concerns,
-    )
-
-
-def statement(site: Site, outbound: OutboundLog) -> Statement:
-    ledger = outbound.ledger
-    approvals = Approvals(ledger)
-    jobs = {run: each for each in approvals.all() for run in each.runs}
-    charged = ledger.populations()
-    filters = {name: lifetime_of(ledger, site, name) for name in charged}
-    with ledger.transaction() as db:
-        rows = db.execute(
-            "SELECT run, population, MIN(at), GROUP_CONCAT(DISTINCT mechanism), SUM(steps), "
-            "MAX(noise_multiplier IS NULL), MIN(dishonest_sites) FROM events WHERE steps > 0 GROUP BY run, population "
-            "ORDER BY MIN(id)"
-        ).fetchall()
-    runs = [
-        RunCost(
-            run=run,
-            job=jobs[run].digest if run in jobs else None,
-            population=population,
-            began=began,
-            mechanisms=mechanisms.split(","),
-            steps=steps,
-            epsilon=limit.epsilon if (limit := ledger.schedule_of(run)) else None,
-            lifetime_share=None if unbounded else filters[population].used(ledger.events(population, run)),
-            dishonest_sites=dishonest,
-            epsilon_if_all_collude=epsilon_if_all_collude(jobs[run].spec, limit) if limit and run in jobs else None,
-        )
-        for run, population, began, mechanisms, steps, unbounded, dishonest in rows
-    ]
-    populations = {
-        name: Lifetime(
-            unit=population.unit,
-            epsilon=None if population.epsilon == "unlimited" else population.epsilon,
-            delta=population.delta,
-            conditions=conditions(site, outbound, name),
-            used=filters[name].used(ledger.events(name)) if name in charged else 0.0,
-            void=any(run.population == name and run.lifetime_share is None for run in runs),
-        )
-        for name, population in site.populations.items()
-    }
-    return Statement(paused=approvals.paused, populations=populations, runs=runs)
-
-
-def _terms(spec: JobSpec, site: Site, outbound: OutboundLog) -> tuple[dict[str, str], float]:
-    """For a run that began now, with the most that it can take of the budget that is left. Where the server may divide
-    the budget in several ways, the dearest counts."""
-    dataset, mechanism, ledger = admit(spec, site), mechanism_of(spec), outbound.ledger
-    shares = adapter_shares(spec) if spec.stages else (None,)
-    budgets = [Budget(ledger, site, spec, uuid.uuid4().hex, share) for share in shares if mechanism.accounted]
-    accounts = [budget.account() for budget in budgets]
-    weakest = max(accounts, key=lambda account: account.epsilon_if_all_collude or 0, default=None)
-    stated = mechanism.guarantee(spec.privacy, dataset.unit_name, spec.budgets[site.name], weakest)
-    trusted = mechanism.explain(stated).trusted_at_site
-    if mechanism.isolates_rows and site.policy.arithmetic == "batched":
-        trusted += " But the server is trusted not to craft its weights, since `arithmetic` is `batched`."
+def _leaves(spec: JobSpec, site: Site) -> str:
     update = "which the server sees"
     if spec.server.secure_sum:
-        update = "masked" if mechanism.shares_noise else "masked, though a server that feigns dropouts can isolate it"
-    scores = _SCORES[score_policy(spec, site)].format(spec.evaluations)
-    cost, of_the_rest = "No bound. The lifetime budget would no longer hold.", 0.0
-    if accounts:
-        lifetime = lifetime_of(ledger, site, dataset.population)
-        most, spent = max(each.lifetime_share for each in accounts), lifetime.used(ledger.events(dataset.population))
-        of_the_rest = min(1.0, most / max(1 - spent, 1e-9))
-        cost = (
-            f"{'Up to ' * (len(shares) > 1)}{most:.1%} of the lifetime budget (epsilon {lifetime.filter.epsilon:g}), "
-            f"of which {spent:.1%} is spent."
-        )
-        if spec.noise_floor < 1:
-            cost += f" If feedback lowers the noise, at most {max(each.most_of_lifetime() for each in budgets):.1%}."
-        cost = " ".join([cost, *conditions(site, outbound, dataset.population)])
-    leaves = f"An update in each of {spec.site_rounds} rounds, {update}.{scores}"
+        shared = mechanism_of(spec).shares_noise
+        update = "masked" if shared else "masked, though a server that feigns dropouts can isolate it"
     if spec.statistics:
-        leaves = f"One list of noisy counts, {update}: of the labels, the usable rows and the texts' lengths."
-    terms = {
-        "Data set": f"{spec.dataset}, of the population {dataset.population}",
-        "Training": _training(spec, spec.batch_size(dataset.size), shares[-1]),
-        "Guarantee": stated.statement,
-        "Trusted": trusted,
-        "Leaves": leaves,
-        "Cost": cost,
-    }
-    return terms, of_the_rest
+        return f"One list of noisy counts, {update}: of the labels, the usable rows and the texts' lengths."
+    scores = _SCORES[score_policy(spec, site)].format(spec.evaluations)
+    return f"An update to the model in each of {spec.site_rounds} rounds, {update}.{scores}"
 
 
 def _training(spec: JobSpec, batch: int, largest_share: float | None) -> str:

@@ -12,8 +12,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from opacus.accountants.analysis.rdp import compute_rdp
-
 from silotune.schema.messages import Event
 
 # At whole orders the cost of the subsampled Gaussian is a finite sum, with no series to cut off.
@@ -26,6 +24,9 @@ _ROUNDING = 1e-12
 @lru_cache(maxsize=65536)
 def step_cost(sample_rate: float, noise_multiplier: float, order: int) -> float:
     """Rényi divergence of one Poisson-subsampled Gaussian release, for adding or removing one unit."""
+    # Opacus brings PyTorch, which merely reading a ledger should not wait for.
+    from opacus.accountants.analysis.rdp import compute_rdp
+
     cost = compute_rdp(q=sample_rate, noise_multiplier=noise_multiplier, steps=1, orders=float(order))
     return float(cost) + _ROUNDING
 
@@ -66,7 +67,11 @@ class Lifetime:
 
     def used(self, events: Sequence[Event]) -> float:
         """The share of whichever budget is fuller."""
-        return max(limit.used(counted) for limit, counted in self._views(events))
+        return max(self.shares(events))
+
+    def shares(self, events: Sequence[Event]) -> list[float]:
+        """Of each budget."""
+        return [limit.used(counted) for limit, counted in self._views(events)]
 
     def steps_left(self, events: Sequence[Event], wanted: Event) -> int:
         return min(

@@ -1,21 +1,21 @@
-"""A site's consent. An approval is of one job's digest, and the first run that uses it uses it up."""
+"""The jobs that were asked of a site, and where each stands. `consent.py` changes that."""
 
+import hashlib
 import sqlite3
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any
 
 from silotune.errors import InputError, RefusalError
 from silotune.privacy.ledger import Ledger
-from silotune.privacy.mechanisms import mechanism_of
-from silotune.schema.site import Policy
+from silotune.schema.evidence import Action, Sent, Signature
+from silotune.schema.review import Decision, JobRequest, State
 from silotune.schema.spec import SHORT, JobSpec
-
-State = Literal["waiting", "approved", "used", "rejected"]
 
 WAITING = "approval"
 """The rule of a refusal that the site may yet lift."""
 PAUSED = "paused"
-_MOST_WAITING = 100
 
 
 @dataclass(frozen=True)
@@ -25,69 +25,78 @@ class Application:
     state: State
     asked: str
     runs: list[str]
+    decisions: list[Decision]
 
 
 class Approvals:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
 
-    def require(self, run: str, spec: JobSpec, policy: Policy, name: str, *, use: bool) -> None:
-        """Raises `RefusalError` unless this run may go on. A job that needs a decision is noted for one."""
-        with self._ledger.transaction() as db:
-            check_open(db, run)
-            bound = db.execute("SELECT spec FROM runs JOIN approvals USING (digest) WHERE run = ?", (run,)).fetchone()
-            if bound:
-                if JobSpec.model_validate_json(bound[0]).digest != spec.digest:
-                    raise RefusalError("job", "This run began with other settings, and cannot change. Start a new one.")
-                return
-            (state,) = db.execute("SELECT state FROM approvals WHERE digest = ?", (spec.digest,)).fetchone() or (None,)
-            if state == "rejected":
-                raise RefusalError("rejected", f"The site has rejected the job {spec.digest[:SHORT]}. Ask it why.")
-            if state == "approved" or _automatic(spec, policy, name):
-                if use:
-                    _set(db, spec, "used")
-                    db.execute("INSERT INTO runs VALUES (?, ?, NULL)", (run, spec.digest))
-                return
-            if state != "waiting":
-                if db.execute("SELECT COUNT(*) FROM approvals WHERE state = 'waiting'").fetchone()[0] >= _MOST_WAITING:
-                    raise RefusalError("queue", "Too many jobs are waiting at this site. Ask it to decide on them.")
-                _set(db, spec, "waiting")
-        raise RefusalError(WAITING, f"The job {spec.digest[:SHORT]} is waiting for approval.")
-
     def all(self) -> list[Application]:
+        """Oldest first."""
         with self._ledger.transaction() as db:
-            runs = db.execute("SELECT digest, run FROM runs ORDER BY rowid").fetchall()
-            rows = db.execute("SELECT digest, spec, state, at FROM approvals ORDER BY at, rowid").fetchall()
-        return [
-            Application(digest, JobSpec.model_validate_json(spec), state, at, [run for of, run in runs if of == digest])
-            for digest, spec, state, at in rows
-        ]
+            return applications(db, "ORDER BY at, rowid")
+
+    def page(self, states: Sequence[State], skip: int, most: int) -> tuple[list[Application], int]:
+        """Some of those in these states, newest first, and how many there are."""
+        among = f"WHERE state IN ({', '.join('?' * len(states))})"
+        with self._ledger.transaction() as db:
+            found = applications(db, f"{among} ORDER BY at DESC, rowid DESC LIMIT ? OFFSET ?", *states, most, skip)
+            return found, db.execute(f"SELECT COUNT(*) FROM approvals {among}", states).fetchone()[0]
 
     def find(self, start: str) -> Application:
         """The one job whose digest starts like this. An operator could forge a match for a shorter start."""
-        found = [each for each in self.all() if each.digest.startswith(start.strip().lower())]
-        if len(start.strip()) < SHORT or len(found) != 1:
+        given = start.strip().lower()
+        with self._ledger.transaction() as db:
+            found = applications(db, "WHERE digest >= ? AND digest < ? LIMIT 2", given, f"{given}g")
+        if len(given) < SHORT or len(found) != 1:
             raise InputError(f"'{start}' names no single job. Give a digest as `silotune site jobs` shows it.")
         return found[0]
 
-    def approve(self, application: Application) -> None:
+    def waiting_digests(self) -> list[str]:
         with self._ledger.transaction() as db:
-            db.execute("UPDATE approvals SET state = 'approved' WHERE digest = ?", (application.digest,))
+            return [digest for (digest,) in db.execute("SELECT digest FROM approvals WHERE state = 'waiting'")]
 
-    def reject(self, application: Application) -> None:
-        """Also ends the job's runs, for good."""
+    def shown(self, decision: Sent) -> JobRequest | None:
+        """The job as it stood before whoever made this decision, if the ledger has what the log's line vouches for."""
         with self._ledger.transaction() as db:
-            db.execute("UPDATE approvals SET state = 'rejected' WHERE digest = ?", (application.digest,))
-            db.execute("UPDATE runs SET ended = 'rejected' WHERE digest = ?", (application.digest,))
+            rows = db.execute("SELECT shown FROM decisions WHERE job = ? AND shown NOTNULL", (decision.job,)).fetchall()
+        kept = next((text for (text,) in rows if hashlib.sha256(text.encode()).hexdigest() == decision.digest), None)
+        return JobRequest.model_validate_json(kept) if kept else None
 
     @property
     def paused(self) -> bool:
         with self._ledger.transaction() as db:
             return bool(db.execute("SELECT paused FROM site").fetchone()[0])
 
-    def pause(self, paused: bool) -> None:
+    def last_pause(self) -> Decision | None:
+        """The latest decision to pause or to go on."""
         with self._ledger.transaction() as db:
-            db.execute("UPDATE site SET paused = ?", (paused,))
+            query = "SELECT line, at, action, signature FROM decisions WHERE job IS NULL ORDER BY rowid DESC"
+            return next((_decision(*row) for row in db.execute(query)), None)
+
+
+def applications(db: sqlite3.Connection, clause: str, *values: Any) -> list[Application]:
+    chosen = f"IN (SELECT digest FROM approvals {clause}) ORDER BY rowid"
+    runs, decisions = defaultdict[str, list[str]](list), defaultdict[str, list[Decision]](list)
+    for digest, run in db.execute(f"SELECT digest, run FROM runs WHERE digest {chosen}", values):
+        runs[digest].append(run)
+    for job, *row in db.execute(f"SELECT job, line, at, action, signature FROM decisions WHERE job {chosen}", values):
+        decisions[job].append(_decision(*row))
+    return [
+        Application(digest, JobSpec.model_validate_json(spec), state, at, runs[digest], decisions[digest])
+        for digest, spec, state, at in db.execute(f"SELECT digest, spec, state, at FROM approvals {clause}", values)
+    ]
+
+
+def take_effect(db: sqlite3.Connection, action: Action, digest: str | None = None) -> None:
+    """A rejection also ends the job's runs, for good."""
+    if action in ("paused", "unpaused"):
+        db.execute("UPDATE site SET paused = ?", (action == "paused",))
+        return
+    db.execute("UPDATE approvals SET state = ? WHERE digest = ?", (action, digest))
+    if action == "rejected":
+        db.execute("UPDATE runs SET ended = 'rejected' WHERE digest = ?", (digest,))
 
 
 def check_unpaused(db: sqlite3.Connection) -> None:
@@ -105,15 +114,5 @@ def check_open(db: sqlite3.Connection, run: str) -> None:
         raise RefusalError("restored", "The site's ledger was restored during this run. Start a new one.")
 
 
-def _automatic(spec: JobSpec, policy: Policy, name: str) -> bool:
-    epsilon = spec.budgets[name]
-    small = epsilon is not None and epsilon <= (policy.approve_up_to or 0)
-    return (small and mechanism_of(spec).approves_automatically) or policy.approval == "automatic"
-
-
-def _set(db: sqlite3.Connection, spec: JobSpec, state: State) -> None:
-    db.execute(
-        "INSERT INTO approvals (digest, spec, state) VALUES (?, ?, ?) "
-        "ON CONFLICT DO UPDATE SET state = excluded.state, at = CURRENT_TIMESTAMP",
-        (spec.digest, spec.model_dump_json(), state),
-    )
+def _decision(line: int, at: str, action: Action, signature: str) -> Decision:
+    return Decision(line=line, at=at, action=action, signature=Signature.model_validate_json(signature))

@@ -70,6 +70,11 @@ def account(spec: JobSpec, schedule: Schedule, lifetime: Lifetime, events: list[
     )
 
 
+def most_of_lifetime(spec: JobSpec, schedule: Schedule, lifetime: Lifetime) -> float:
+    """A bound on the share that a job can take, however feedback lowers the noise."""
+    return min(1.0, lifetime.used(_at_most(spec, schedule)))
+
+
 def lifetime_of(ledger: Ledger, site: Site, name: str) -> Lifetime:
     """A population's filters. Renaming the population in the site file must not make fresh ones."""
     if ledger.populations() - site.populations.keys():
@@ -120,10 +125,6 @@ class Budget:
     def account(self) -> Account:
         events = self._ledger.events(self._job.population, self._job.run)
         return account(self._spec, self._schedule, self._lifetime, events)
-
-    def most_of_lifetime(self) -> float:
-        """A bound on the share that the job can take, however feedback lowers the noise."""
-        return min(1.0, self._lifetime.used(_at_most(self._spec, self._schedule)))
 
     def _plan(self, kind: Kind, noise_factor: float, clip_norm: float, cohort: int) -> Plan:
         spec, planned, mechanism = self._spec, self._schedule.planned[kind], mechanism_of(self._spec)

@@ -9,12 +9,14 @@ that they can only overstate the loss.
 import math
 from collections.abc import Callable, Iterable
 from functools import lru_cache
-
-from dp_accounting import get_epsilon_gaussian, get_sigma_gaussian
-from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution, from_gaussian_mechanism
+from typing import TYPE_CHECKING
 
 from silotune.privacy.accounting import ORDERS, Filter
 from silotune.schema.messages import Event
+
+# The library takes a second to import, which merely reading a ledger should not wait for.
+if TYPE_CHECKING:
+    from dp_accounting.pld.privacy_loss_distribution import PrivacyLossDistribution
 
 LEAST_DELTA = 1e-10
 """Below this, the rounding in a composition of distributions is no longer negligible."""
@@ -28,11 +30,15 @@ def precision(events: Iterable[Event]) -> float:
 
 def total_precision(epsilon: float, delta: float) -> float:
     """That of the one Gaussian release which spends this budget."""
+    from dp_accounting import get_sigma_gaussian
+
     return get_sigma_gaussian(epsilon * (1 - MARGIN), delta) ** -2
 
 
 def epsilon_of(events: Iterable[Event], delta: float) -> float:
     """An upper bound on the epsilon of these releases together, for adding or removing one unit."""
+    from dp_accounting import get_epsilon_gaussian
+
     events = list(events)
     whole, sampled = _split(events)
     if not sampled:
@@ -54,7 +60,9 @@ def _split(events: list[Event]) -> tuple[float, tuple[Event, ...]]:
 
 
 @lru_cache(maxsize=64)
-def _distribution(whole: float, sampled: tuple[Event, ...]) -> PrivacyLossDistribution:
+def _distribution(whole: float, sampled: tuple[Event, ...]) -> "PrivacyLossDistribution":
+    from dp_accounting.pld.privacy_loss_distribution import from_gaussian_mechanism
+
     # The grid must be fine beside the loss of one step, and need be no finer.
     steps = sum(event.steps for event in sampled) or 1
     spread = math.sqrt(whole + math.fsum(map(rough_precision, sampled)))

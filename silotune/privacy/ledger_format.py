@@ -2,7 +2,7 @@
 
 import sqlite3
 
-FORMAT = 3
+FORMAT = 4
 
 FIRST_TABLES = """
 BEGIN IMMEDIATE;
@@ -55,6 +55,19 @@ _FROM_2_TO_3 = (
     "UPDATE approvals SET renyi = state IN ('approved', 'used')",
     "PRAGMA user_version = 3",
 )
+_FROM_3_TO_4 = (
+    "CREATE TABLE decisions (line INTEGER NOT NULL, at TEXT NOT NULL, job TEXT, action TEXT NOT NULL, "
+    "signature TEXT NOT NULL, shown TEXT)",
+    "ALTER TABLE runs ADD COLUMN approved_by_rule TEXT",
+    "ALTER TABLE site ADD COLUMN day TEXT",
+    "ALTER TABLE site ADD COLUMN day_start INTEGER",
+    "ALTER TABLE site ADD COLUMN flooded INTEGER",
+    "CREATE INDEX decisions_by_job ON decisions (job)",
+    "CREATE INDEX runs_by_job ON runs (digest)",
+    "CREATE INDEX events_by_run ON events (run)",
+    "CREATE INDEX labels_by_run ON labels (run, round)",
+    "PRAGMA user_version = 4",
+)
 
 
 def migrate(db: sqlite3.Connection) -> None:
@@ -62,6 +75,6 @@ def migrate(db: sqlite3.Connection) -> None:
     (version,) = db.execute("PRAGMA user_version").fetchone()
     if not 1 <= version <= FORMAT:
         raise sqlite3.DatabaseError(f"its format is {version}, and this version reads {FORMAT}")
-    for statements in (_FROM_1_TO_2, _FROM_2_TO_3)[version - 1 :]:
+    for statements in (_FROM_1_TO_2, _FROM_2_TO_3, _FROM_3_TO_4)[version - 1 :]:
         for statement in statements:
             db.execute(statement)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from silotune.privacy.ledger import EXACT_SCORES, RECOVERED, SCORES, Ledger
 from silotune.privacy.mechanisms import mechanism_named
 from silotune.privacy.mechanisms.base import Mechanism
-from silotune.privacy.outbound_log import Head, OutboundLog
+from silotune.privacy.outbound_log import OutboundLog
 from silotune.privacy.statement import condition, shown
 from silotune.schema.evidence import Sent
 from silotune.schema.site import Site
@@ -39,7 +39,9 @@ def conditions(site: Site, outbound: OutboundLog, name: str) -> list[str]:
         found.append("It holds only if the server was honest: under PowerDP it got updates with no noise.")
     if RECOVERED in charged:
         found.append("Some restored charges do not name their mechanism. If it was PowerDP, the server was trusted.")
-    logged = unrecorded_exact_scores(site, outbound.ledger, (entry for entry, _ in outbound.lines(Head())))
+    lines = outbound.verified(outbound.end())
+    scored = (line for line in lines if b'"kind":"evaluated"' in line and b'"mechanism":' not in line)
+    logged = unrecorded_exact_scores(site, outbound.ledger, map(Sent.model_validate_json, list(scored)))
     if EXACT_SCORES in charged or name in dict(logged):
         found.append("It does not cover anyone in the held-out file, on which exact scores have left.")
     return found

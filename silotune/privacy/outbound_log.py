@@ -1,4 +1,4 @@
-"""The log of all that leaves a site: a file of JSON lines, each of which holds the hash of the one before.
+"""The log of all that leaves a site, and of its decisions: JSON lines, each with the hash of the one before.
 
 The ledger holds the hash of the last line, and each line the ledger's number of charges. So an edited or shortened log
 shows against the ledger, and an older ledger against the log.
@@ -10,15 +10,15 @@ import sqlite3
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from silotune.errors import RefusalError
 from silotune.io.files import full_path
-from silotune.privacy.approvals import PAUSED, check_open, check_unpaused
+from silotune.privacy.approvals import PAUSED, check_open, check_unpaused, take_effect
 from silotune.privacy.ledger import Ledger, LedgerError, count_charges, spending
-from silotune.privacy.mechanisms import mechanism_of
-from silotune.schema.evidence import Sent
+from silotune.schema.evidence import DECISION, Sent
 from silotune.schema.messages import LABEL_USED, ONE_ATTEMPT, Request
 from silotune.schema.site import Site
 
@@ -49,7 +49,7 @@ class OutboundLog:
     def check(self, witnessed: int = 0) -> None:
         """That the ledger is as new as the log's end, and as the server's count of its charges."""
         with self.ledger.transaction() as db:
-            self._settled(db)
+            self.settled(db)
             if witnessed > (held := count_charges(db)):
                 raise RefusalError(
                     "ledger",
@@ -66,7 +66,7 @@ class OutboundLog:
     def note_assumption(self, request: Request, population: str, dishonest_sites: int) -> None:
         """Log that a population's lifetime now rests on this few dishonest sites, unless it already did."""
         with self.ledger.transaction() as db:
-            head = self._settled(db)
+            head = self.settled(db)
             if db.execute(
                 "UPDATE populations SET dishonest_sites = :most WHERE name = :name "
                 "AND (dishonest_sites IS NULL OR dishonest_sites > :most)",
@@ -82,7 +82,7 @@ class OutboundLog:
         Raises `RefusalError` where the site has since paused or withdrawn, or has masked another vector this way.
         """
         with self.ledger.transaction() as db:
-            head, charges = self._settled(db), count_charges(db)
+            head, charges = self.settled(db), count_charges(db)
             if not (notice := fields.get("rule") == PAUSED):
                 check_unpaused(db)
             if request:
@@ -97,30 +97,56 @@ class OutboundLog:
 
     def verify(self) -> tuple[list[Sent], str]:
         """Every line, and the hash of the last. Raises `LedgerError` at the first fault."""
+        end = self.end()
+        return [self._parsed(line, number) for number, line in enumerate(self.verified(end), 1)], end.hash
+
+    def line(self, number: int) -> tuple[Sent | None, str]:
+        """One line and its hash, if there is such a line. The whole log is verified."""
+        found = [line for at, line in enumerate(self.verified(self.end()), 1) if at == number]
+        return (self._parsed(found[0], number), hashlib.sha256(found[0]).hexdigest()) if found else (None, "")
+
+    def end(self) -> Head:
         with self.ledger.transaction() as db:
-            lines = list(self.lines(Head()))
-            head = self._settled(db)
-        if (lines[-1][1] if lines else Head()) != head:
+            return self.settled(db)
+
+    def verified(self, end: Head) -> Iterator[bytes]:
+        """The lines up to `end`, as they are written. They are known to be true once the last has been taken."""
+        last = ""
+        for line, last in islice(self._chain(Head()), end.number):  # noqa: B007
+            yield line
+        if last != end.hash:
             raise self._damaged("it does not end where the ledger says")
-        return [entry for entry, _ in lines], head.hash
 
     def lines(self, head: Head) -> Iterator[tuple[Sent, Head]]:
-        """The whole lines after `head`, checked against it and each other. A torn last line never left."""
+        """The whole lines after `head`, checked against it and each other."""
+        for line, digest in self._chain(head):
+            head = Head(head.number + 1, digest, head.end, head.end + len(line))
+            yield self._parsed(line, head.number), head
+
+    def _chain(self, head: Head) -> Iterator[tuple[bytes, str]]:
+        """Each line with its hash. Parsing is slow, and a line's start is fixed. A torn last line never left."""
         if not self.path.exists():
             return
-        with self.path.open("rb") as file:
-            file.seek(head.end)
-            for line in file:
-                if not line.endswith(b"\n"):
-                    return
-                try:
-                    entry = Sent.model_validate_json(line)
-                except ValueError:
-                    raise self._damaged(f"line {head.number + 1} cannot be read") from None
-                if (entry.number, entry.previous) != (head.number + 1, head.hash):
-                    raise self._damaged(f"line {head.number + 1} does not follow from the one before")
-                head = head.after(line)
-                yield entry, head
+        previous = head.hash
+        try:
+            with self.path.open("rb") as file:
+                file.seek(head.end)
+                for number, line in enumerate(file, head.number + 1):
+                    if not line.endswith(b"\n"):
+                        return
+                    if not line.startswith(f'{{"format":1,"number":{number},"previous":"{previous}",'.encode()):
+                        self._parsed(line, number)
+                        raise self._damaged(f"line {number} does not follow from the one before")
+                    previous = hashlib.sha256(line).hexdigest()
+                    yield line, previous
+        except OSError as error:
+            raise self._damaged(error.strerror or "it cannot be read") from None
+
+    def _parsed(self, line: bytes, number: int) -> Sent:
+        try:
+            return Sent.model_validate_json(line)
+        except ValueError:
+            raise self._damaged(f"line {number} cannot be read") from None
 
     def ahead(self, db: sqlite3.Connection) -> list[tuple[Sent, Head]]:
         """The lines that the ledger does not know of."""
@@ -151,7 +177,7 @@ class OutboundLog:
             raise LedgerError(f"Cannot write to {self.path}: {error.strerror}. Nothing leaves until it can.") from None
         adopt(db, entry, head.after(line))
 
-    def _settled(self, db: sqlite3.Connection) -> Head:
+    def settled(self, db: sqlite3.Connection) -> Head:
         """A crash can leave the log one line ahead, but with no charge that the ledger lacks."""
         ahead = self.ahead(db)
         if len(ahead) > 1 or any(entry.charges > count_charges(db) for entry, _ in ahead):
@@ -179,6 +205,14 @@ def adopt(db: sqlite3.Connection, entry: Sent, head: Head) -> None:
     if entry.label:
         row = (entry.label, entry.run, entry.round, entry.masked)
         db.execute("INSERT OR IGNORE INTO labels VALUES (?, ?, ?, ?)", row)
+    if entry.kind == DECISION and entry.signature:
+        decision = (entry.number, entry.at, entry.job, entry.rule, entry.signature.model_dump_json())
+        db.execute("INSERT INTO decisions VALUES (?, ?, ?, ?, ?, NULL)", decision)
+        # A line that the ledger missed may forbid something, but it never permits anything.
+        if entry.rule == "rejected":
+            take_effect(db, "rejected", entry.job)
+        elif entry.rule == "paused":
+            take_effect(db, "paused")
 
 
 def _head(db: sqlite3.Connection) -> Head:
@@ -187,6 +221,9 @@ def _head(db: sqlite3.Connection) -> Head:
 
 def _masked_before(db: sqlite3.Connection, request: Request, label: str) -> str | None:
     """The digest of what was sent under this label, if anything was."""
+    # The mechanisms bring PyTorch, which merely reading a log should not wait for.
+    from silotune.privacy.mechanisms import mechanism_of
+
     query = "SELECT label, digest FROM labels WHERE run = ? AND round = ?"
     used = dict(db.execute(query, (request.run, request.round)).fetchall())
     if used.keys() - {label} and not mechanism_of(request.spec).repeats_sums:

@@ -13,6 +13,8 @@ def admit(spec: JobSpec, site: Site) -> Dataset:
     policy, privacy = site.policy, spec.privacy
     if site.name not in spec.budgets:
         raise RefusalError("site", f"The job does not list the site '{site.name}'. Add [sites.{site.name}].")
+    if missing := [f"`{key}`" for key in policy.required_fields if key not in spec.claims]:
+        raise RefusalError("required_fields", f"This site needs the job's {' and '.join(missing)}. Add it to the job.")
     if spec.dataset not in site.datasets:
         raise RefusalError("dataset", f"This site has no data set '{spec.dataset}'. Ask it for the name.")
     if spec.model not in policy.models:
@@ -58,6 +60,14 @@ def admit(spec: JobSpec, site: Site) -> Dataset:
         if not asked <= most:
             raise RefusalError(rule, f"The job's {what} is {asked:g}, and this site permits {most:g}. Lower it.")
     return dataset
+
+
+def approving_rule(spec: JobSpec, site: Site) -> str | None:
+    """The key of the policy that lets a job through with no person's decision, if one does."""
+    policy, epsilon = site.policy, spec.budgets[site.name]
+    if epsilon is not None and epsilon <= (policy.approve_up_to or 0) and mechanism_of(spec).approves_automatically:
+        return "approve_up_to"
+    return "approval" if policy.approval == "automatic" else None
 
 
 def score_policy(spec: JobSpec, site: Site) -> ScorePolicy:

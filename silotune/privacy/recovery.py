@@ -90,7 +90,7 @@ def _recover(db: sqlite3.Connection, runs: Mapping[str, Spending], charges: int)
 
 def _end_runs(db: sqlite3.Connection, others: Iterable[str]) -> None:
     """Their calibration, stored replies and mask labels may be lost, so none can safely go on."""
-    db.executemany("INSERT OR IGNORE INTO runs VALUES (?, '', NULL)", [(run,) for run in others])
+    db.executemany("INSERT OR IGNORE INTO runs (run, digest) VALUES (?, '')", [(run,) for run in others])
     db.execute("UPDATE runs SET ended = 'restored' WHERE ended IS NULL")
     db.execute("UPDATE approvals SET state = 'waiting' WHERE state = 'approved'")
 

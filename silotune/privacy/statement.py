@@ -9,6 +9,7 @@ from silotune.schema.run import ServerNoise, SharedRecords, StagePlan
 from silotune.schema.settings import Stage
 
 _LISTED = 6
+_PEOPLE = ("patient", "person", "participant")
 _STAGES = {
     "centre": "the mean of the features",
     "head": "the head",
@@ -69,3 +70,41 @@ def rounded_up(epsilon: float) -> float:
     """A computed bound, made short enough to show."""
     scale = 100 if epsilon >= 1 else 1000
     return math.ceil(scale * epsilon) / scale
+
+
+def best_guess(epsilon: float, delta: float) -> str:
+    """How often, at most, anyone can tell which of two equally likely neighbouring data sets was used.
+
+    Their two kinds of error satisfy `a + e^epsilon * b >= 1 - delta` either way round, so on average they are wrong at
+    least `(1 - delta) / (1 + e^epsilon)` of the time. The count is rounded up.
+    """
+    wrong = (1 - delta) / (1 + math.exp(min(epsilon, 100)))
+    for of in (100, 1000, 10_000):
+        if misses := math.floor(wrong * of):
+            return f"at most {of - misses:,} times in {of:,}"
+    return "almost every time"
+
+
+def odds(epsilon: float, delta: float, question: str, who: str = "Someone") -> str:
+    """What a guarantee means, in one sentence."""
+    guess = best_guess(epsilon, delta)
+    verb = "guesses" if guess.startswith("at most") else "could guess"
+    return f"{who} who knows everything else, and has even odds on {question}, {verb} right {guess}."
+
+
+def taking_part(unit: str) -> str:
+    """`unit` is what is protected, or the column that names it."""
+    if unit == "row":
+        return "whether one row was used"
+    return f"whether a {unit} took part" if unit in _PEOPLE else f"whether the rows of one {unit} were used"
+
+
+def why_this_share(epsilon: float, share: float, lifetime: float) -> str:
+    summed = epsilon / lifetime
+    if share >= summed:
+        return "The share follows from the noise of each step, and is not the job's epsilon over the lifetime's."
+    return (
+        f"Epsilon {shown(epsilon)} takes {share:.1%} of a lifetime of {shown(lifetime)}, and not {summed:.1%}, because "
+        "each job's noise is drawn afresh, so what the jobs reveal builds up more slowly than their epsilons add. The "
+        "cost grows roughly with the square of epsilon: half the epsilon costs about a quarter as much."
+    )

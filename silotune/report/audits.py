@@ -9,7 +9,7 @@ from silotune.schema.audit import Audit
 
 _WARNING = (
     "These figures are exact, and were made from the training and held-out records. No guarantee covers them. An "
-    "attack that finds nothing does not show that a stronger one would."
+    "attack that finds nothing does not rule out a stronger one."
 )
 
 

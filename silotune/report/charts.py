@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 from typing import Any
 
 from silotune.schema.stats import Noisy
@@ -66,6 +67,24 @@ def lines(
         axes.set_xlabel("round")
         if axes.get_legend_handles_labels()[0]:
             axes.figure.legend(loc="outside lower center", ncols=3, frameon=False)
+    return chart
+
+
+def left_over_time(points: Sequence[tuple[datetime, float]]) -> Chart:
+    """What was left of a budget after each run, by when the run began."""
+    from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
+    from matplotlib.ticker import PercentFormatter
+
+    chart, first, last = Chart("What is left of the budget, over time"), points[0][0], points[-1][0]
+    margin = max((last - first) / 20, timedelta(minutes=30))
+    times, left = zip((first - margin, 1.0), *points, (last + margin, points[-1][1]), strict=True)
+    with _axes(chart, 2.2) as axes:
+        axes.step(times, left, where="post", color=_COLOURS[0])
+        axes.fill_between(times, left, step="post", color=_COLOURS[0], alpha=0.15, linewidth=0)
+        axes.set(xlim=(times[0], times[-1]), ylim=(0, 1.05), ylabel="left")
+        axes.yaxis.set_major_formatter(PercentFormatter(1.0))
+        axes.xaxis.set_major_locator(locator := AutoDateLocator(minticks=3, maxticks=7))
+        axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))
     return chart
 
 

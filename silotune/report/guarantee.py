@@ -3,7 +3,7 @@
 import math
 
 from silotune.privacy.mechanisms import mechanism_named
-from silotune.privacy.statement import condition, shared_lines, shown
+from silotune.privacy.statement import best_guess, condition, shared_lines, shown
 from silotune.report.page import Section
 from silotune.report.tables import Table, number
 from silotune.schema.run import Guarantee, Summary
@@ -16,34 +16,42 @@ _NEVER_COVERED = [
 ]
 
 
-def guarantee_section(summary: Summary, title: str = "The guarantee", warning: str = "") -> Section:
+def caveats_section(summary: Summary) -> Section:
+    """Only those that apply to this run."""
+    proved = [site.privacy for site in summary.sites.values() if site.privacy.epsilon is not None]
+    points = [*summary.caveats, *shared_lines(summary.shared_records)] if proved else []
+    if any(each.unit == "row" for each in proved):
+        points.insert(0, "The guarantee is for each row, so someone with several rows is protected less.")
+    if proved and summary.simulated:
+        points.insert(0, "This run was a simulation, so whoever ran it held every site's files.")
+    return Section("Caveats of this run", points=points)
+
+
+def guarantee_section(summary: Summary, title: str = "The guarantee in full") -> Section:
     sites = {name: site.privacy for name, site in summary.sites.items()}
     first = next(iter(sites.values()))
-    words = mechanism_named(first.mechanism).explain(first)
-    protected, whom, warning = words.protected, words.from_whom, f"{words.warning} {warning}".strip()
     if first.epsilon is None:
-        return Section(title, [("What is protected", protected)], warning=warning)
-    if any(each.unit == "row" for each in sites.values()):
-        protected += " Where the unit is a row, someone with several rows is protected less."
-    if summary.simulated:
-        whom += " This run was a simulation: whoever ran it held every site's files."
+        return Section(title)
+    words = mechanism_named(first.mechanism).explain(first)
     facts: list[tuple[str, str | list[str]]] = [
-        ("What is protected", protected),
-        ("From whom", whom),
+        ("What is protected", words.protected),
+        ("From whom", words.from_whom),
         ("How strongly", words.method),
-        ("Not covered", [*summary.caveats, *shared_lines(summary.shared_records), *_NEVER_COVERED]),
+        ("No run's guarantee covers", _NEVER_COVERED),
     ]
-    header = ["Site", "Unit", "Epsilon", "Delta", "Factor e^epsilon", "Budget used"]
+    header = ["Site", "Unit", "Epsilon", "Delta", "The best guess is right", "Budget used"]
     rows = [[name, *_bound(each)] for name, each in sites.items()]
+    note = "The guess is at whether one unit took part, by someone who knows everything else and starts at even odds."
     if first.dishonest_sites:
         header[2:3] = [f"Epsilon, if {condition(first.dishonest_sites)}", "Epsilon, if all collude"]
+        note += " It is that of the first epsilon."
         for row, each in zip(rows, sites.values(), strict=True):
             row.insert(3, shown(each.epsilon_if_all_collude or math.inf))
-    return Section(title, facts, tables=[Table("", header, rows)], warning=warning)
+    return Section(title, facts, tables=[Table("", header, rows, note)])
 
 
 def _bound(privacy: Guarantee) -> list[str]:
     assert privacy.epsilon is not None
     assert privacy.delta is not None
-    factor = f"{math.ceil(100 * math.exp(privacy.epsilon)) / 100:,.2f}" if privacy.epsilon < 14 else "over a million"
-    return [privacy.unit, shown(privacy.epsilon), shown(privacy.delta), factor, number(privacy.budget_used, ".0%")]
+    guess, used = best_guess(privacy.epsilon, privacy.delta), number(privacy.budget_used, ".0%")
+    return [privacy.unit, shown(privacy.epsilon), shown(privacy.delta), guess, used]

@@ -17,6 +17,8 @@ class Section:
     charts: Sequence[Chart] = ()
     tables: Sequence[Table] = ()
     warning: str = ""
+    lead: str = ""
+    points: Sequence[str] = ()
 
 
 _TEMPLATE = """\
@@ -37,11 +39,12 @@ h2 { font-size: 1.2em; margin: 1.6em 0 .6em; padding-bottom: .2em; border-bottom
      break-after: avoid }
 .subtitle, .note { color: #555; margin: .3em 0 }
 .note { font-size: .85em; break-before: avoid }
+.lead { font-size: 1.2em; font-weight: 600; margin: .6em 0 .8em }
 .warning { border: 2px solid #d55e00; padding: .6em .9em; font-weight: 600 }
 dl { display: grid; grid-template-columns: 9.5em minmax(0, 1fr); gap: .45em 1em; margin: 0 }
 dt, figcaption, caption { font-weight: 600; text-align: left }
 dd, dd ul { margin: 0 }
-dd ul { padding-left: 1.1em }
+ul { padding-left: 1.1em }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(20rem, 100%), 1fr)); gap: 1em }
 figure { margin: .6em 0; break-inside: avoid }
 img { width: 100% }
@@ -65,16 +68,18 @@ tr { break-inside: avoid }
 <body>
 <h1>{{ title }}</h1>
 <p class="subtitle">{{ subtitle }}</p>
-{% for section in sections if section.facts or section.charts or section.tables %}
+{% for section in sections if section.facts or section.charts or section.tables or section.points %}
 <section>
 <h2>{{ section.title }}</h2>
+{% if section.lead %}<p class="lead">{{ section.lead }}</p>{% endif %}
 {% if section.warning %}<p class="warning">{{ section.warning }}</p>{% endif %}
+{% if section.points %}<ul>{% for point in section.points %}<li>{{ point }}</li>{% endfor %}</ul>{% endif %}
 {% if section.facts %}
 <dl>
 {% for term, text in section.facts %}
 <dt>{{ term }}</dt>
-{% if text is string %}
-<dd>{{ text }}</dd>
+{% if text is string or text | length == 1 %}
+<dd>{{ text if text is string else text[0] }}</dd>
 {% else %}
 <dd><ul>{% for item in text %}<li>{{ item }}</li>{% endfor %}</ul></dd>
 {% endif %}

@@ -7,9 +7,10 @@ from rich.filesize import decimal
 
 from silotune.privacy.statement import stages_in_words
 from silotune.report import charts
+from silotune.report.answer import comparison_answer, run_answer
 from silotune.report.audits import audit_section
 from silotune.report.clinical import calibration_lines, clinical_charts, clinical_tables
-from silotune.report.guarantee import guarantee_section
+from silotune.report.guarantee import caveats_section, guarantee_section
 from silotune.report.page import Section, page
 from silotune.report.tables import Table, comparison_tables, fairness_tables, number, score_table, title
 from silotune.schema.audit import Audit
@@ -18,7 +19,6 @@ from silotune.schema.run import Evaluation, Round, Summary
 from silotune.schema.study import MEAN, Comparison
 
 _VALIDATION = "(validation)"
-_BY_CHANCE = 0.55
 _NOT_DRAWN = ("accuracy", "auroc", "precision", "recall", *CLINICAL_METRICS)
 
 
@@ -27,12 +27,14 @@ def run_report(
 ) -> str:
     sites = f"{len(summary.sites)} {'simulated ' if summary.simulated else ''}site{'s' * (len(summary.sites) > 1)}"
     sections = [
-        guarantee_section(summary),
-        *_progress(summary, history),
+        run_answer(summary, audit),
+        caveats_section(summary),
         _scores(summary),
         _evaluation(evaluation),
-        _traffic(summary),
         audit_section({"": audit} if audit else {}),
+        guarantee_section(summary),
+        *_progress(summary, history),
+        _traffic(summary),
         _versions(summary.versions),
     ]
     return page("Silotune run", f"{summary.model}, {summary.task}; {summary.rounds} rounds at {sites}", sections)
@@ -56,10 +58,8 @@ def comparison_report(comparison: Comparison, summary: Summary | None, history: 
     if curves:
         pictures.append(charts.lines(f"Mean {title(metric)} by round", curves, level=comparison.target))
     sections = [
-        guarantee_section(summary, "The guarantee of one run of the job", warning)
-        if summary
-        else Section("The guarantee", [("Each arm", "See the table of arms.")], warning=warning),
-        *(_progress(summary, history) if summary else ()),
+        comparison_answer(comparison, summary, warning),
+        *([caveats_section(summary)] if summary else ()),
         Section(
             "Comparison",
             [("Notes", comparison.notes)] if comparison.notes else [],
@@ -67,34 +67,11 @@ def comparison_report(comparison: Comparison, summary: Summary | None, history: 
             [*comparison_tables(comparison), Table("The arms", ["Arm", "What it is", "Guarantee of one run"], rows)],
         ),
         audit_section(comparison.audits),
+        *([guarantee_section(summary, "The guarantee of one run"), *_progress(summary, history)] if summary else ()),
         _versions(comparison.versions),
     ]
     runs = f"{len(arms)} arms, {comparison.seeds} run{'s' * (comparison.seeds > 1)} of each"
     return page("Silotune comparison", f"{comparison.model}, {comparison.task}; {runs}", sections)
-
-
-def warnings(summary: Summary) -> list[str]:
-    """About the result, and not about its privacy."""
-    scores = {name: site.metrics for name, site in summary.sites.items() if site.metrics}
-    scores |= {"the validation file": summary.validation} if summary.validation else {}
-    lines = list(summary.cut)
-    if idle := [name for name, each in scores.items() if _is_no_better(each)]:
-        where = ", ".join(idle[:6]) + (f" and {len(idle) - 6:,} more" if len(idle) > 6 else "")
-        lines.append(f"At {where}, the model does no better than always giving the commonest answer.")
-    if "calibration" in summary.stages and summary.status == "completed" and not summary.calibration:
-        lines.append("The release for calibration had too few units of one answer, so the probabilities are raw.")
-    return lines
-
-
-def _is_no_better(scores: Scores) -> bool:
-    """Guessing at random has a higher macro-F1 than the commonest answer, so accuracy counts too. But for a rare
-    outcome that is hard to beat, and there a model may still be far better than chance."""
-    if scores.macro_f1 and scores.majority_macro_f1 and scores.accuracy is not None and scores.majority_accuracy:
-        guesses = scores.accuracy <= scores.majority_accuracy and scores.macro_f1 <= _BY_CHANCE
-        return guesses or scores.macro_f1 <= scores.majority_macro_f1 + 1e-9
-    if scores.mae is not None and scores.majority_mae is not None:
-        return scores.mae >= scores.majority_mae
-    return scores.f1 == 0
 
 
 def _guarantees(by_site: Mapping[str, str]) -> str:
@@ -164,11 +141,7 @@ def _scores(summary: Summary) -> Section:
         *clinical_tables(shown, summary.labels),
         *fairness_tables(summary.fairness, summary.group_fairness, len(final)),
     ]
-    facts = {
-        "The adapter": [which],
-        "Calibration": calibration_lines(summary.calibration),
-        "Take care": warnings(summary),
-    }
+    facts = {"The adapter": [which], "Calibration": calibration_lines(summary.calibration)}
     return Section(
         "Scores", [(term, " ".join(lines)) for term, lines in facts.items() if lines], clinical_charts(shown), tables
     )

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from silotune.io.logs import printable
 from silotune.io.mistakes import NAME_PATTERN, UnknownKeyError
 
 
@@ -29,6 +30,11 @@ def _as_text(value: Any) -> Any:
 
 def _as_list(value: Any) -> Any:
     return value if isinstance(value, list) else [value]
+
+
+def one_line(text: str) -> str:
+    """Another party's words, with nothing in them that could steer a terminal or reorder the text around them."""
+    return " ".join(printable(" ".join(text.split())).split())
 
 
 def added(default: Any, description: str | None = None, **limits: Any) -> Any:

@@ -19,8 +19,21 @@ class Spending(Strict):
     exact_scores: bool = added(False)
 
 
+Action = Literal["approved", "rejected", "paused", "unpaused"]
+DECISION = "decision"
+
+
+class Signature(Strict):
+    """Who made a decision, and why. It stays at the site."""
+
+    who: str
+    via: str
+    """How the site knows that: from a console account, or from an account of the operating system."""
+    why: str
+
+
 class Sent(Strict):
-    """A line of a site's log, written before the reply leaves."""
+    """A line of a site's log. That of a reply is written before the reply leaves."""
 
     format: Literal[1] = 1
     number: int
@@ -28,8 +41,10 @@ class Sent(Strict):
     """The SHA-256 of the line before."""
     at: str
     kind: str
-    """Of the answer; `break`, where a lost log was given up; or `assumption`, where a lifetime took on a condition."""
+    """Of the answer. Nothing left with these: `decision`, a person's; `break`, where a lost log was given up;
+    `assumption`, where a lifetime took on a condition; and `flood`, where the site stopped taking requests."""
     rule: str | None = None
+    """Of a refusal, or a decision's action."""
     run: str | None = None
     job: str | None = None
     round: int = 0
@@ -42,6 +57,7 @@ class Sent(Strict):
     charges: int
     """How many the ledger held."""
     spent: Spending | None = None
+    signature: Signature | None = added(None)
 
 
 class RecordedRun(Strict):

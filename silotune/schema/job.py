@@ -12,7 +12,7 @@ from silotune.schema.columns import Columns, Split
 from silotune.schema.combinations import conflict
 from silotune.schema.metrics import Metric
 from silotune.schema.settings import Compute, Feedback, ScorePolicy, Strategy
-from silotune.schema.spec import JobSpec, Recipe
+from silotune.schema.spec import JobSpec, Proposal
 from silotune.schema.staging import with_stages
 from silotune.schema.study import Compare
 
@@ -55,7 +55,7 @@ def _file_or_table(value: Any) -> Any:
     return {"file": value} if isinstance(value, str) else value
 
 
-class Job(Recipe):
+class Job(Proposal):
     strategy: Strategy = Field("domain-dp-fedavg", description="How the server combines the sites' adapters.")
     start_from: str | None = Field(None, description="Run or adapter folder to start from.")
     holdout: float | None = Field(
@@ -213,12 +213,13 @@ class Job(Recipe):
                 "`powerdp` adds one noise for all the sites, so larger budgets would go unused. Give them one epsilon."
             )
         return JobSpec(
-            **{key: getattr(self, key) for key in Recipe.model_fields if key != "evaluation"},
+            **{key: getattr(self, key) for key in Proposal.model_fields if key != "evaluation"},
             evaluation=scoring,
             budgets=budgets,
             site_rounds=math.ceil(self.rounds * asked / len(names)),
             noise_floor=feedback.floor if feedback else 1.0,
             evaluations=evaluations,
+            earlier_adapter=self.start_from is not None,
             **self.under(self.strategy),
         )
 

@@ -8,7 +8,7 @@ from silotune.schema.columns import Columns
 from silotune.schema.messages import Enrolled, Event
 from silotune.schema.metrics import Metric, Scores, Spread
 from silotune.schema.settings import MechanismName, PowerDP, Stage
-from silotune.schema.spec import Recipe
+from silotune.schema.spec import Claim, Recipe
 
 Status = Literal["running", "completed", "interrupted", "failed"]
 
@@ -182,6 +182,9 @@ class Summary(Strict):
     cut: list[str] = added([])
     """Where text is cut. These may hold counts from a simulation's files, so they stay out of the model card."""
     earlier: list[EarlierRun] = added([])
+    date: str | None = added(None)
+    """The day, in UTC, on which the run last did any work."""
+    claims: dict[Claim, str] = added({})
 
 
 class SiteEvaluation(Strict):

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, TypeAdapter, field_validator, model_validator
 
@@ -10,10 +10,12 @@ from silotune.io.files import full_path
 from silotune.schema.audit import Canaries
 from silotune.schema.base import Count, Delta, Epsilon, Name, Strict, added
 from silotune.schema.columns import Columns
-from silotune.schema.deployment import Address
+from silotune.schema.deployment import Address, split_address
 from silotune.schema.messages import RosterKey
 from silotune.schema.settings import Compute, MechanismName, ScorePolicy
-from silotune.schema.spec import JobSpec
+from silotune.schema.spec import Claim, JobSpec
+
+_LOOPBACK, _EVERY_ADDRESS = ("127.0.0.1", "localhost", "::1"), ("0.0.0.0", "::")
 
 
 class Population(Strict):
@@ -81,9 +83,10 @@ class Policy(Strict):
     max_steps: Count = Field(10_000, description="Most steps in one job.")
     max_length: Count = Field(4096, description="Most tokens in one example or generated answer.")
     approval: Literal["manual", "automatic"] = Field(
-        "manual", description="`manual`: each run of a job waits for `silotune site approve`."
+        "manual", description="`manual`: each run of a job waits for a person to approve it."
     )
     approve_up_to: Epsilon | None = Field(None, description="`dp-sgd` jobs with at most this epsilon need no approval.")
+    required_fields: list[Claim] = added([], "Refuse a job that does not state these.")
     require_secure_sum: bool = Field(False, description="Refuse jobs that show the server this site's own update.")
     min_cohort: int = Field(3, ge=2, description="Fewest sites in a secure sum, this one included.")
 
@@ -98,6 +101,42 @@ class Connection(Strict):
     )
 
 
+class Console(Strict):
+    """With this table, `silotune site start` also serves the privacy officer's page."""
+
+    listen: Address = Field("127.0.0.1:8470", description="As `host:port`. Beyond this machine it needs TLS.")
+    certificate: str | None = Field(None, description="For TLS: the certificate and its chain, in PEM.")
+    key: str | None = Field(None, description="For TLS: the certificate's private key, in PEM.")
+    hosts: list[Annotated[str, Field(pattern=r"^[A-Za-z0-9.:-]+$")]] = Field(
+        [], description="The names by which browsers reach it, besides that in `listen`."
+    )
+
+    @property
+    def names(self) -> list[str]:
+        """All to which it answers. The first is the one to show."""
+        host = split_address(self.listen)[0]
+        own = [] if host in _EVERY_ADDRESS else [host, *(_LOOPBACK if host in _LOOPBACK else ())]
+        return [name.lower() for name in (*self.hosts, *own)]
+
+    @property
+    def url(self) -> str:
+        name, scheme = self.names[0], "https" if self.certificate else "http"
+        return f"{scheme}://{f'[{name}]' if ':' in name else name}:{split_address(self.listen)[1]}/"
+
+    @model_validator(mode="after")
+    def _is_safe(self) -> Self:
+        if (self.certificate is None) != (self.key is None):
+            raise ValueError("TLS needs both `certificate` and `key`. Set both under [console].")
+        if split_address(self.listen)[0] not in _LOOPBACK and not self.certificate:
+            raise ValueError(
+                f"at {self.listen} passwords would cross the network in the clear. Set `certificate` and `key` under "
+                "[console], or listen on 127.0.0.1."
+            )
+        if not self.names:
+            raise ValueError("the console answers only to its own names. List them in `hosts` under [console].")
+        return self
+
+
 class Site(Strict):
     format: Literal[1] = Field(1, description="Version of this format.")
     name: Name = Field(description="The name by which jobs know this site.")
@@ -110,6 +149,7 @@ class Site(Strict):
     model_folders: dict[str, str] = Field({}, description="`{id = folder}`, for models that are held locally.")
     scorer_paths: dict[str, str] = Field({}, description="`{scorer = path}`: a local folder, or a Detoxify checkpoint.")
     connection: Connection | None = None
+    console: Console | None = added(None)
     policy: Policy
     populations: dict[Name, Population]
     datasets: dict[Name, Dataset]

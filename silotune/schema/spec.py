@@ -2,11 +2,12 @@
 
 import hashlib
 import json
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_args
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from silotune.errors import nearest
+from silotune.schema.base import one_line
 from silotune.schema.base import Count, Epsilon, Name, Strict, Value, added
 from silotune.schema.calibration import Calibrating
 from silotune.schema.label_words import LabelWords
@@ -17,6 +18,9 @@ from silotune.schema.tasks import TaskName, Traits, outputs_of, traits_of
 
 SHORT = 24
 """Digits of a job's digest that are shown, and that name it."""
+
+Claim = Literal["purpose", "requester", "reference"]
+CLAIMS: dict[Claim, str] = {"purpose": "Purpose", "requester": "Requester", "reference": "Ethics reference"}
 
 _DEFAULT_BATCH_SHARE, _AFTER_THE_HEAD, _DEFAULT_BATCH_LIMIT = 0.2, 0.1, 512
 
@@ -193,7 +197,20 @@ class Recipe(Strict):
         return self
 
 
-class JobSpec(Recipe):
+class Proposal(Recipe):
+    """A recipe, with what the operator says of it. The sites show these words as claims, since none can check them."""
+
+    purpose: str | None = added(None, "Why the job is asked for, for each site's privacy officer.", max_length=1000)
+    requester: str | None = added(None, "Who asks for it, and how to reach them.", max_length=200)
+    reference: str | None = added(None, "The reference of its ethics approval.", max_length=200)
+
+    @property
+    def claims(self) -> dict[Claim, str]:
+        """Those that are given, each as one line of printable text."""
+        return {key: text for key in get_args(Claim) if (text := one_line(getattr(self, key) or ""))}
+
+
+class JobSpec(Proposal):
     budgets: dict[Name, Epsilon | None]
     """Each site that takes part, with its epsilon; None without privacy."""
     site_rounds: Count
@@ -208,6 +225,8 @@ class JobSpec(Recipe):
     """PowerDP for each unit: in the adapters' stage, a unit's gradient is projected on a basis from each side."""
     statistics: bool = added(False)
     """Nothing is trained: the one round releases the noisy counts of `silotune stats`."""
+    earlier_adapter: bool = added(False)
+    """The operator says that training begins from an earlier adapter."""
 
     @model_validator(mode="after")
     def _has_every_round_in_stages(self) -> Self:
@@ -221,3 +240,7 @@ class JobSpec(Recipe):
     def digest(self) -> str:
         """What a site approves. It changes with any value, and not with the order of a table's keys."""
         return hashlib.sha256(json.dumps(self.model_dump(mode="json"), sort_keys=True).encode()).hexdigest()
+
+    def continues(self, began: "JobSpec") -> bool:
+        """Whether a run that began as that job may go on as this one. Version 0.1 did not send `earlier_adapter`."""
+        return began.digest in (self.digest, self.model_copy(update={"earlier_adapter": False}).digest)

@@ -5,9 +5,10 @@ from typing import Literal
 from pydantic import Field
 
 from silotune.schema.audit import Audit
-from silotune.schema.base import Epsilon, Name, Strict
+from silotune.schema.base import Epsilon, Name, Strict, added
 from silotune.schema.metrics import Metric, Scores, Spread
 from silotune.schema.settings import Strategy
+from silotune.schema.spec import Claim
 
 MEAN = "(mean)"
 """Stands for the mean over the sites. No site can have this name."""
@@ -80,6 +81,8 @@ class Comparison(Strict):
     audits: dict[str, Audit] = {}
     notes: list[str]
     versions: dict[str, str]
+    date: str | None = added(None)
+    claims: dict[Claim, str] = added({})
 
 
 class Trial(Strict):

@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
+from silotune.privacy.mechanisms import weakest_meaning
 from silotune.privacy.statement import shared_lines, stages_in_words
 from silotune.progress import Watcher
+from silotune.report.answer import warnings
 from silotune.report.clinical import calibration_lines
-from silotune.report.sections import warnings
 from silotune.schema.metrics import TITLES, Scores
 from silotune.schema.run import Round, SiteRound, Summary
 
@@ -45,7 +46,10 @@ def site_state(site: SiteRound) -> str:
 
 def notes(summary: Summary) -> list[str]:
     """What a reader of the scores and guarantees should also know."""
-    lines = [f"Stopped after round {summary.rounds}: {summary.stopped_early}."] if summary.stopped_early else []
+    meaning = weakest_meaning({name: site.privacy for name, site in summary.sites.items()})
+    lines = [meaning] if meaning else []
+    if summary.stopped_early:
+        lines.append(f"Stopped after round {summary.rounds}: {summary.stopped_early}.")
     if summary.stages:
         lines.append(stages_in_words(summary.stages))
     if summary.best_round:

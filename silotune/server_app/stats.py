@@ -26,7 +26,7 @@ from silotune.protocol.records import Records
 from silotune.protocol.roster import Roster
 from silotune.schema.job import Job
 from silotune.schema.messages import Enrolled, Request, Trained
-from silotune.schema.spec import JobSpec
+from silotune.schema.spec import CLAIMS, JobSpec
 from silotune.schema.stats import TOTAL, Counts, Stats
 from silotune.server_app.jobs import as_document
 
@@ -54,7 +54,7 @@ def stats_job(job: Job, epsilon: float) -> Job:
         },
     }
     try:
-        return Job.model_validate({key: document[key] for key in document.keys() & _KEPT} | own)
+        return Job.model_validate({key: document[key] for key in document.keys() & {*_KEPT, *CLAIMS}} | own)
     except ValidationError as error:
         raise InputError(describe(error)) from None
 

@@ -1,6 +1,7 @@
 """summary.json, from a run's progress and what its sites last reported."""
 
 from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
 from importlib.metadata import version
 
 from silotune import __version__
@@ -60,7 +61,13 @@ def summarise(
         calibration=strategy.calibration,
         cut=manifest.cut,
         earlier=manifest.earlier,
+        date=today(),
+        claims=job.claims,
     )
+
+
+def today() -> str:
+    return datetime.now(UTC).date().isoformat()
 
 
 def versions() -> dict[str, str]:

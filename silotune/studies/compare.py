@@ -16,7 +16,7 @@ from silotune.schema.study import MEAN, Comparison, Estimate
 from silotune.server_app.folder import LOCK, held
 from silotune.server_app.setup import prepare
 from silotune.server_app.simulation import is_simulated
-from silotune.server_app.summary import versions
+from silotune.server_app.summary import today, versions
 from silotune.studies.arms import plan_arms
 from silotune.studies.statistics import tabulate
 from silotune.studies.trials import Outcome, Trials
@@ -68,6 +68,8 @@ def run_comparison(load: Callable[[Sequence[str]], Job], folder: Path) -> Compar
             audits=audits,
             notes=notes + shared_lines(setup.shared_records),
             versions=versions(),
+            date=today(),
+            claims=job.claims,
         )
         summary, history = outcomes["job"][0].runs[0] if "job" in outcomes else (None, [])
         save_json(folder / JSON, comparison)

@@ -1,7 +1,10 @@
 """The privacy mechanisms, one to a module. Other code asks a mechanism what it needs, and never compares its name."""
 
+from collections.abc import Mapping
+
 from silotune.privacy.mechanisms import dp_sgd, none, powerdp, shared_noise, weight_noise
 from silotune.privacy.mechanisms.base import Mechanism
+from silotune.schema.run import Guarantee
 from silotune.schema.spec import Recipe
 
 _REGISTRY: dict[str, Mechanism] = {
@@ -17,3 +20,14 @@ def mechanism_named(name: str) -> Mechanism:
 
 def mechanism_of(recipe: Recipe) -> Mechanism:
     return mechanism_named(recipe.privacy.mechanism)
+
+
+def weakest_meaning(guarantees: Mapping[str, Guarantee]) -> str:
+    """What the weakest of the sites' guarantees means. It is empty where there is no bound."""
+    name = max(guarantees, key=lambda name: guarantees[name].epsilon or 0, default=None)
+    if name is None:
+        return ""
+    weakest = guarantees[name]
+    said = mechanism_named(weakest.mechanism).meaning(weakest, weakest.unit)
+    alike = len({each.statement for each in guarantees.values()}) == 1
+    return said if alike or not said else f"At {name}, which has the largest epsilon: {said[0].lower()}{said[1:]}"

@@ -115,5 +115,7 @@ class Mechanism:
     guarantee: Callable[[Privacy, str, float | None, Account | None], Guarantee]
     """Given the unit, the site's epsilon in the job, and its account."""
     explain: Callable[[Guarantee], Explanation]
+    meaning: Callable[[Guarantee, str], str]
+    """What the figures mean to someone who is no specialist, given the name of the unit. Empty without a bound."""
     at_several_sites: Callable[[Sequence[Schedule], float], tuple[float, float] | None]
     """The epsilon and delta of someone who is one unit at each of the sites with these schedules, at a noise floor."""

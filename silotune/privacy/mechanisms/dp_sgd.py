@@ -1,18 +1,19 @@
-"""DP-SGD at the site. Each site adds all the noise that it needs, so it trusts nobody."""
+"""DP-SGD at the site. Each site adds all the noise that it needs, so it need trust no one."""
 
 import math
 
 import torch
 
 from silotune.privacy.mechanisms.base import RELEASE, Explanation, Mechanism, Releases, SiteRound, SumRound, Tensors
-from silotune.privacy.mechanisms.wording import BOUND, EACH_UNIT, EVERYONE, proved
+from silotune.privacy.mechanisms.wording import BOUND, EACH_UNIT, EVERYONE, plain_odds, proved
+from silotune.privacy.statement import taking_part
 
 _EXPLANATION = Explanation(
     protected=EACH_UNIT,
     from_whom=EVERYONE,
     method=f"Each site added noise to all that it sent (DP-SGD). With or without any one unit, {BOUND}",
     trust="Each site added its own noise, so the server need not be trusted with it. The caveats say what remains.",
-    trusted_at_site="Nobody: the noise is added here.",
+    trusted_at_site="No one outside this site has to be trusted, because the noise is added here, before anything leaves.",
     warning="",
     several_sites="For someone with records at several sites, those sites' epsilons add up, and so do their deltas.",
 )
@@ -50,6 +51,7 @@ MECHANISM = Mechanism(
     site_sum=_site_sum,
     guarantee=lambda privacy, unit, epsilon, account: proved(privacy, unit, account, f"for each {unit}"),
     explain=lambda guarantee: _EXPLANATION,
+    meaning=lambda guarantee, unit: plain_odds(guarantee, taking_part(unit)),
     at_several_sites=lambda schedules, floor: (
         math.fsum(s.epsilon for s in schedules),
         len(schedules) * schedules[0].delta,

@@ -31,5 +31,6 @@ MECHANISM = Mechanism(
     site_sum=None,
     guarantee=lambda privacy, unit, epsilon, account: Guarantee(mechanism="none", unit=unit, statement="no privacy"),
     explain=lambda guarantee: unprotected("This run was trained without privacy."),
+    meaning=lambda guarantee, unit: "",
     at_several_sites=lambda schedules, floor: None,
 )

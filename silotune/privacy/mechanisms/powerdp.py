@@ -8,7 +8,8 @@ import numpy as np
 
 from silotune.io.logs import trace
 from silotune.privacy.mechanisms.base import Explanation, Mechanism, Releases, SiteRound, Tensors
-from silotune.privacy.mechanisms.wording import BOUND, EACH_UNIT, proved
+from silotune.privacy.mechanisms.wording import BOUND, EACH_UNIT, plain_odds, proved
+from silotune.privacy.statement import taking_part
 from silotune.privacy.schedule import Schedule
 from silotune.schema.messages import Account
 from silotune.schema.run import Guarantee
@@ -56,13 +57,18 @@ def _explain(guarantee: Guarantee) -> Explanation:
         from_whom="The other sites, and anyone who gets the adapter, whatever else they know. Not from the server.",
         method=f"The server clipped each site's update, and added noise (PowerDP). {change}, {BOUND}",
         trust=_TRUST,
-        trusted_at_site="THE SERVER, and whoever can read it. It gets this site's update with no noise.",
+        trusted_at_site="THE SERVER must be trusted, and so must whoever can read it. It gets this site's update with no noise.",
         warning=_TRUST,
         several_sites=(
             "For someone with records at several sites, those sites' epsilons add up, and delta grows about e^epsilon "
             "times with each site."
         ),
     )
+
+
+def _meaning(guarantee: Guarantee, unit: str) -> str:
+    question = "which of two sets of records the site used" if guarantee.unit == _WHOLE_SITE else taking_part(unit)
+    return plain_odds(guarantee, question, "If the server is honest, then anyone else")
 
 
 def _as_a_group(schedules: Sequence[Schedule], noise_floor: float) -> tuple[float, float]:
@@ -91,5 +97,6 @@ MECHANISM = Mechanism(
     site_sum=None,
     guarantee=_guarantee,
     explain=_explain,
+    meaning=_meaning,
     at_several_sites=_as_a_group,
 )

@@ -14,10 +14,10 @@ from scipy.optimize import brentq
 
 from silotune.privacy import exact
 from silotune.privacy.mechanisms.base import RELEASE, Explanation, Mechanism, Releases, SumRound, Tensors
-from silotune.privacy.mechanisms.wording import BOUND, EACH_UNIT, EVERYONE, proved
+from silotune.privacy.mechanisms.wording import BOUND, EACH_UNIT, EVERYONE, plain_odds, proved
 from silotune.privacy.plan import noise_alone
 from silotune.privacy.schedule import Schedule
-from silotune.privacy.statement import condition, rounded_up, shown
+from silotune.privacy.statement import best_guess, condition, rounded_up, shown, taking_part
 from silotune.schema.messages import Account, Event
 from silotune.schema.run import Guarantee
 from silotune.schema.settings import Privacy
@@ -64,13 +64,22 @@ def _explain(guarantee: Guarantee) -> Explanation:
             f"one unit, {BOUND}"
         ),
         trust=trust,
-        trusted_at_site=f"THE OTHER SITES in the roster, which add most of the noise. {trust}",
+        trusted_at_site=f"The other sites in the roster must be trusted to add their shares of the noise. {trust}",
         warning="",
         several_sites=(
             "Someone with records at several sites is hidden by one noise, so their epsilon is more than the sum of "
             "those sites' epsilons, and the deltas add up. With full batches, two sites at epsilon 2 give 4.23."
         ),
     )
+
+
+def _meaning(guarantee: Guarantee, unit: str) -> str:
+    assert guarantee.dishonest_sites is not None
+    assert guarantee.delta is not None
+    said = plain_odds(guarantee, taking_part(unit), f"If {condition(guarantee.dishonest_sites)}, then someone")
+    if (weaker := guarantee.epsilon_if_all_collude) is None:
+        return said
+    return f"{said.removesuffix('.')}; if all the others collude, it is {best_guess(weaker, guarantee.delta)}."
 
 
 def _as_a_group(schedules: Sequence[Schedule], noise_floor: float) -> tuple[float, float] | None:
@@ -119,5 +128,6 @@ MECHANISM = Mechanism(
     site_sum=_site_sum,
     guarantee=_guarantee,
     explain=_explain,
+    meaning=_meaning,
     at_several_sites=_as_a_group,
 )

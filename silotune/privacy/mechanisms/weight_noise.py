@@ -41,5 +41,6 @@ MECHANISM = Mechanism(
         mechanism="weight-noise", unit=unit, statement=f"no formal guarantee (weight noise at dial {dial:g})"
     ),
     explain=lambda guarantee: unprotected(_WARNING, "The noise proves nothing."),
+    meaning=lambda guarantee, unit: "",
     at_several_sites=lambda schedules, floor: None,
 )

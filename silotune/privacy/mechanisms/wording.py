@@ -1,7 +1,7 @@
 """The words that several mechanisms' guarantees have in common."""
 
 from silotune.privacy.mechanisms.base import Explanation
-from silotune.privacy.statement import shown
+from silotune.privacy.statement import odds, shown
 from silotune.schema.messages import Account
 from silotune.schema.run import Guarantee
 from silotune.schema.settings import Privacy
@@ -38,3 +38,9 @@ def unprotected(warning: str, trusted: str = "") -> Explanation:
         warning=warning,
         several_sites="",
     )
+
+
+def plain_odds(guarantee: Guarantee, question: str, who: str = "Someone") -> str:
+    assert guarantee.epsilon is not None
+    assert guarantee.delta is not None
+    return odds(guarantee.epsilon, guarantee.delta, question, who)
