@@ -2,68 +2,80 @@
 
 import sys
 import tempfile
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from silotune.deploy.monitor import Monitor
 from silotune.deploy.supervisor import LogFormat, Program, Supervisor
 from silotune.errors import InputError
-from silotune.io.files import full_path
+from silotune.io.files import full_path, load_json
 from silotune.privacy.keys import node_key
+from silotune.schema.deployment import SiteState, State
 from silotune.schema.site import Connection, Site
 
-_STALE = 10.0
+_WORKER, _STALE = "worker", 15.0
 
 
-def start(site: Site, file: Path, log_format: LogFormat) -> None:
-    """Serve until a signal arrives. If the worker exits, it is restarted."""
-    from silotune.runtime.fleet import connection_fault, take_offline
+@dataclass(frozen=True)
+class Health:
+    state: State
+    detail: str
+    """One sentence for a non-specialist, with the cause if it is known."""
+    checked: datetime | None
+    """When `site start` last looked, in UTC."""
+
+
+def start(site: Site, file: Path, log_format: LogFormat, beside: Sequence[Program] = ()) -> None:
+    """Serve until a signal arrives. The programs `beside` the worker are kept running too, and share its log."""
+    from silotune.runtime.fleet import take_offline
 
     folder, connection = file.parent, connection_of(site, file)
     keys, ca = full_path(site.keys, folder), full_path(connection.ca, folder)
-    key, pulse = node_key(keys), _pulse(site, folder)
+    key = node_key(keys)
     with alone(site, folder), tempfile.TemporaryDirectory(prefix="silotune-") as scratch:
-        node_file = Path(scratch, "node")
+        monitor = Monitor(_state_file(site, folder))
         command = [
             # -P keeps the site's folder off the module path.
             *(sys.executable, "-P", "-m", "silotune.runtime.worker", "--site", str(file), "--keys", str(keys)),
-            *("--address", connection.address, "--ca", str(ca), "--node-file", str(node_file)),
+            *("--address", connection.address, "--ca", str(ca), "--report-to", str(monitor.pipe)),
             *(["--always-proxied"] if connection.proxy else []),
         ]
         proxy = dict.fromkeys(("HTTPS_PROXY", "https_proxy"), connection.proxy) if connection.proxy else {}
-        supervisor = Supervisor([Program("worker", command, folder, proxy | {"FLWR_HOME": scratch})], log_format)
+        worker = Program(_WORKER, command, folder, proxy | {"FLWR_HOME": scratch}, descriptors=[monitor.pipe])
+        supervisor = Supervisor([worker, *beside], log_format)
 
-        def healthy() -> None:
-            with suppress(OSError):
-                pulse.touch()
-
-        def sign_off() -> None:
+        def ended(name: str) -> None:
             # Only an id that our own worker left is used, so a second copy of the site cannot displace the first.
-            if node_file.exists():
-                take_offline(connection, ca, key, int(node_file.read_text()))
-                node_file.unlink()
+            if name == _WORKER and (node := monitor.ended()) is not None:
+                take_offline(connection, ca, key, node)
 
-        def ended(_: str) -> None:
-            sign_off()
-            if fault := connection_fault(connection, ca, key):
-                supervisor.log("supervisor", f"ERROR: {fault}")
+        with monitor.watching(partial(supervisor.log, "supervisor"), partial(supervisor.restart, _WORKER)):
+            supervisor.run(ended)
 
-        try:
-            supervisor.run(healthy, ended)
-        finally:
-            pulse.unlink(missing_ok=True)
-            sign_off()
+
+def health(site: Site, folder: Path) -> Health:
+    """What `site start` last found. This reads one small file, and makes no connection."""
+    file = _state_file(site, folder)
+    try:
+        checked, found = datetime.fromtimestamp(file.stat().st_mtime, UTC), load_json(file, SiteState)
+    except FileNotFoundError:
+        return Health("stopped", "The site is not running.", None)
+    except (OSError, InputError):
+        return Health("stopped", f"The site does not seem to be running, since {file} cannot be read.", None)
+    if abs((datetime.now(UTC) - checked).total_seconds()) > _STALE:
+        return Health("stopped", "The site has stopped reporting, so it was cut short or its disk is full.", checked)
+    return Health(found.state, found.detail, checked)
 
 
 def is_running(site: Site, folder: Path) -> bool:
-    """Whether the worker is up, and has stayed up."""
-    try:
-        return time.time() - _pulse(site, folder).stat().st_mtime < _STALE
-    except OSError:
-        return False
+    """Whether the site could be sent a job now."""
+    return health(site, folder).state == "online"
 
 
 def connection_of(site: Site, file: Path) -> Connection:
@@ -82,5 +94,5 @@ def alone(site: Site, folder: Path) -> Iterator[None]:
         raise InputError(f"The site '{site.name}' is running already. Stop it first.") from None
 
 
-def _pulse(site: Site, folder: Path) -> Path:
-    return full_path(site.ledger, folder).with_suffix(".pulse")
+def _state_file(site: Site, folder: Path) -> Path:
+    return full_path(site.ledger, folder).with_suffix(".health.json")

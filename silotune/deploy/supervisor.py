@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -24,7 +25,7 @@ from silotune.io.logs import printable
 
 LogFormat = Literal["text", "json"]
 
-_SETTLED, _LONGEST_PAUSE, _TO_STOP = 10.0, 15.0, 12.0
+_FIRST_PAUSE, _LONGEST_PAUSE, _TO_STOP = 0.5, 15.0, 12.0
 _COLOUR, _LEVEL = re.compile(r"\x1b\[[0-9;]*m"), re.compile(r"(DEBUG|INFO|WARNING|ERROR|CRITICAL) *: *")
 # A line for each call that went well would be several a second.
 _POLLING = re.compile(r'\[uvicorn\.access\] .*" 200$|^ControlServicer\.List\w+$')
@@ -41,6 +42,8 @@ class Program:
     once: bool = False
     after: Sequence[str] = ()
     """Programs that run once, and must have succeeded first."""
+    descriptors: Sequence[int] = ()
+    """Open files that it inherits."""
 
 
 class Supervisor:
@@ -48,12 +51,19 @@ class Supervisor:
         self._programs, self._format = {program.name: program for program in programs}, log_format
         self._running: dict[str, tuple[subprocess.Popen[bytes], float]] = {}
         self._due = dict.fromkeys(self._programs, 0.0)
-        self._pause = dict.fromkeys(self._programs, 0.5)
+        self._pause = dict.fromkeys(self._programs, _FIRST_PAUSE)
         self._succeeded: set[str] = set()
+        self._unwanted: set[str] = set()
         self._printing = threading.Lock()
 
-    def run(self, healthy: Callable[[], None] = lambda: None, ended: Callable[[str], None] = lambda name: None) -> None:
-        """Until SIGINT or SIGTERM, or until the programs that run once are done, if there are any."""
+    def run(self, ended: Callable[[str], None] = lambda name: None) -> None:
+        """Until SIGINT or SIGTERM, or until the programs that run once are done, if there are any.
+
+        `ended` is called each time that a program has ended, for whatever reason.
+        """
+        for program in self._programs.values():
+            if not shutil.which(needed := program.command[0], path=_path()):
+                raise InputError(f"The {program.name} needs {needed}, which is not installed. Install it.")
         stop = threading.Event()
         signals = {each: signal.signal(each, lambda *_: stop.set()) for each in (signal.SIGINT, signal.SIGTERM)}
         once = {name for name, program in self._programs.items() if program.once}
@@ -63,19 +73,26 @@ class Supervisor:
                     if time.monotonic() >= due and {*self._programs[name].after} <= self._succeeded:
                         self._start(self._programs[name])
                 for name, (process, _) in list(self._running.items()):
-                    if process.poll() is not None:
+                    if process.poll() is not None or name in self._unwanted:
                         self._ended(self._programs[name])
                         ended(name)
-                if not self._due and all(time.monotonic() - at > _SETTLED for _, at in self._running.values()):
-                    healthy()
                 time.sleep(0.25)
         finally:
             # In reverse, so that a node can still tell the SuperLink that it is leaving.
             for name in reversed(self._programs):
                 if name in self._running:
                     self._stop(name)
+                    ended(name)
             for each, handler in signals.items():
                 signal.signal(each, handler)
+
+    def restart(self, name: str) -> None:
+        """From any thread."""
+        self._unwanted.add(name)
+
+    def keeps_ending(self, name: str) -> bool:
+        """Whether it has ended soon after its start, several times in a row."""
+        return self._pause[name] >= 8 * _FIRST_PAUSE
 
     def log(self, source: str, line: str) -> None:
         text = printable(_COLOUR.sub("", line)).rstrip()
@@ -88,16 +105,16 @@ class Supervisor:
             print(json.dumps(entry) if self._format == "json" else f"{now} {level:7} {source} | {message}", flush=True)
 
     def _start(self, program: Program) -> None:
-        # Flower's programs find each other on the path, which lacks them where the environment was not activated.
-        path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath), "/usr/sbin"])
+        self._unwanted.discard(program.name)
         try:
             process = subprocess.Popen(
                 program.command,
                 cwd=program.folder,
-                env=os.environ | {"PATH": path, "PYTHONUNBUFFERED": "1"} | dict(program.environment),
+                env=os.environ | {"PATH": _path(), "PYTHONUNBUFFERED": "1"} | dict(program.environment),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
+                pass_fds=program.descriptors,
                 start_new_session=True,
                 preexec_fn=lambda: _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM),
             )
@@ -138,6 +155,11 @@ class Supervisor:
         process.wait()
 
 
+def _path() -> str:
+    """Flower's programs find each other on the path, which lacks them where the environment was not activated."""
+    return os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", os.defpath), "/usr/sbin"])
+
+
 def programs_of(file: Path, volume: Path | None = None) -> list[Program]:
     """A compose file's services, to run without Docker. `volume` stands in for a named volume at their folder."""
     try:
@@ -151,7 +173,7 @@ def programs_of(file: Path, volume: Path | None = None) -> list[Program]:
                     name,
                     service["command"],
                     file.parent / source if volume is None else volume,
-                    {key: str(value) for key, value in service["environment"].items()},
+                    {key: str(value) for key, value in service["environment"].items() if value is not None},
                     once=service["restart"] == "no",
                     after=[other for other, until in waits if until["condition"] == "service_completed_successfully"],
                 )

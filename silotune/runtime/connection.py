@@ -1,7 +1,6 @@
 """A site's node, online at the SuperLink. It takes messages and sends replies, and never asks for a run's bundle."""
 
 import logging
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,22 +12,27 @@ import httpx
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePrivateKey
 from flwr.app import Message
 from flwr.proto.message_pb2 import ObjectTree
+from flwr.supercore.inflatable import inflatable_protobuf_utils as objects
 from flwr.supercore.inflatable.inflatable_object import get_all_nested_objects, get_object_tree, no_object_id_recompute
 from flwr.supercore.inflatable.inflatable_utils import ObjectPushError, pull_and_inflate_object_from_tree, push_objects
 from flwr.supercore.run import RunNotRunningException
 from flwr.supercore.task_identity import TaskIdentity
-from flwr.supernode.fleet_http_connection import http_request_response
 
 from silotune.io.logs import trace
 from silotune.protocol import polling
+from silotune.runtime.control import key_bytes
+from silotune.runtime.fleet import fleet_client
 from silotune.runtime.folding import fold, unfold
+from silotune.runtime.session import Session
+from silotune.schema.deployment import WorkerReport
+from silotune.schema.site import Connection
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Node:
-    """Flower's own calls, each of which is tried again for as long as the SuperLink cannot be reached."""
+    """The fleet API's calls, each of which is tried again until the SuperLink answers it."""
 
     id: int
     receive: Callable[[], tuple[Message, ObjectTree] | None]
@@ -91,10 +95,23 @@ class Node:
 
 
 @contextmanager
-def online(address: str, ca: Path, key: EllipticCurvePrivateKey, *, always_proxied: bool) -> Iterator[Node]:
-    """With `always_proxied`, `NO_PROXY` does not exempt this connection from the environment's proxy."""
-    exempt = {name: os.environ.pop(name) for name in ("NO_PROXY", "no_proxy") if always_proxied and name in os.environ}
-    with http_request_response(address, False, ca.read_bytes(), (key, key.public_key())) as calls:
-        os.environ.update(exempt)
-        node, receive, send, _get_run, _get_bundle, pull_object, push_object, confirm = calls
-        yield Node(node, receive, send, pull_object, push_object, confirm)
+def online(
+    connection: Connection, ca: Path, key: EllipticCurvePrivateKey, report: Callable[[WorkerReport], None]
+) -> Iterator[Node]:
+    """Waits until the SuperLink lets the node in. `report` hears of each heartbeat, and of each call that fails."""
+    with fleet_client(connection, ca, key, timeout=30) as client:
+        session = Session(client, connection.address, report)
+
+        def pull(run: int, name: str) -> bytes:
+            call = partial(session.call, client.PullObject)
+            return objects.make_pull_object_fn_protobuf(call, session.node, run)(name)
+
+        def push(run: int, push_session: str, name: str, content: bytes) -> None:
+            objects.make_push_object_fn_protobuf(session.push_object, session.node, run, push_session)(name, content)
+
+        def confirm(run: int, name: str) -> None:
+            call = partial(session.call, client.ConfirmMessageReceived)
+            objects.make_confirm_message_received_fn_protobuf(call, session.node, run)(name)
+
+        with session.online(key_bytes(key.public_key())):
+            yield Node(session.node.node_id, session.receive, session.send, pull, push, confirm)

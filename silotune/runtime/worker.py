@@ -6,16 +6,20 @@ process. Here the bundle is never fetched, and the model stays loaded.
 
 import argparse
 import logging
+import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from flwr.app import Context, Message, RecordDict
 
-from silotune.io.atomic import write_atomically
+from silotune.errors import InputError
 from silotune.io.logs import printable
 from silotune.privacy.keys import node_key
 from silotune.runtime.connection import Node, online
+from silotune.schema.deployment import WorkerReport
+from silotune.schema.site import Connection
 
 log = logging.getLogger("silotune.worker")
 
@@ -41,21 +45,28 @@ def main() -> None:
     for name in ("--site", "--ca", "--keys"):
         parser.add_argument(name, type=Path, required=True)
     parser.add_argument("--address", required=True)
-    parser.add_argument("--node-file", type=Path, required=True, help="Holds the node's id while it is online.")
-    parser.add_argument("--always-proxied", action="store_true")
+    parser.add_argument("--report-to", type=int, required=True, help="The descriptor of the supervisor's pipe.")
+    parser.add_argument("--always-proxied", action="store_true", help="NO_PROXY does not exempt the gateway.")
     given = parser.parse_args()
     logging.basicConfig(format="%(levelname)s: %(message)s", level=logging.WARNING, force=True)
     logging.getLogger("silotune").setLevel(logging.INFO)
     logging.getLogger("flwr").propagate = False
-    # Flower's client sends the first of these when the key is revoked. Unwinding takes the node offline.
+    # The session sends the first of these when the key is revoked. Unwinding takes the node offline.
     for each in (signal.SIGINT, signal.SIGTERM):
         signal.signal(each, lambda *_: sys.exit())
-    with online(given.address, given.ca, node_key(given.keys), always_proxied=given.always_proxied) as node:
-        write_atomically(given.node_file, str(node.id).encode())
-        try:
+
+    def report(what: WorkerReport) -> None:
+        with suppress(OSError):
+            os.write(given.report_to, what.model_dump_json().encode() + b"\n")
+
+    # The proxy's address may hold a password, so it is not on the command line.
+    connection = Connection(address=given.address, proxy=os.environ["HTTPS_PROXY"] if given.always_proxied else None)
+    try:
+        with online(connection, given.ca, node_key(given.keys), report) as node:
             serve(node, given.site)
-        finally:
-            given.node_file.unlink(missing_ok=True)
+    except InputError as error:
+        report(WorkerReport(node=None, cause=str(error)))
+        sys.exit(f"ERROR: {error}")
 
 
 if __name__ == "__main__":

@@ -91,3 +91,24 @@ class Answers(Strict):
         waiting = [name for name, site in self.sites.items() if site.state == "waiting for approval"]
         willing = sum(site.state == "accepts" for site in self.sites.values())
         return waiting if not self.conflict and willing + len(waiting) == len(self.sites) else []
+
+
+State = Literal["stopped", "connecting", "online", "offline"]
+
+
+class SiteState(Strict):
+    """Beside the ledger, while `site start` runs. The file's modification time says when it last held."""
+
+    format: Literal[1] = 1
+    state: State
+    detail: str
+
+
+class WorkerReport(Strict):
+    """From a site's worker to its supervisor, after each heartbeat and each call that fails."""
+
+    node: int | None
+    """The node's id, from its activation until it has signed off."""
+    ready: bool = False
+    cause: str | None = None
+    """Why the last call failed."""
