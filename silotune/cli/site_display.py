@@ -33,13 +33,18 @@ def show_jobs(requests: Sequence[JobRequest], *, whole: bool, as_json: bool) -> 
         claims = request.spec.claims
         for key, heading in CLAIMS.items():
             if planned or (key == "purpose" and key in claims):
-                _line(heading.split()[-1].title(), f'The operator says: "{claims[key]}"' if key in claims else "None is given.")
+                _line(
+                    heading.split()[-1].title(),
+                    f'The operator says: "{claims[key]}"' if key in claims else "None is given.",
+                )
         for heading, text in request.plan.items():
             if planned or heading == "Model":
                 _line(heading, text)
         for decision in request.decisions[-(len(request.decisions) if whole else 1) :]:
             who, via, why = decision.signature.who, decision.signature.via, decision.signature.why
-            _line(decision.action.title(), f"by {who} ({via}) at {decision.at[:19]} UTC: {why or 'no reason was given'}")
+            _line(
+                decision.action.title(), f"by {who} ({via}) at {decision.at[:19]} UTC: {why or 'no reason was given'}"
+            )
         if planned or request.state in PENDING:
             _show_trial(request)
         print(json.dumps(request.spec.model_dump(mode="json", exclude_none=True), indent=2) if whole else "")

@@ -13,10 +13,10 @@ from silotune.data.readers.limits import UNLIMITED
 from silotune.data.readers.table import locate, located, read_table
 from silotune.data.records import Records, to_records, unsound_settings
 from silotune.errors import InputError
-from silotune.schema.base import one_line
 from silotune.privacy.mechanisms import mechanism_of
 from silotune.privacy.outbound_log import OutboundLog
 from silotune.privacy.policy import admit, isolates_rows
+from silotune.schema.base import one_line
 from silotune.schema.columns import Columns
 from silotune.schema.review import Rehearsal
 from silotune.schema.site import Dataset, Site
@@ -41,7 +41,9 @@ def rehearse(spec: JobSpec, site: Site, folder: Path) -> Rehearsal:
         table = read_table(locate(dataset.train, folder), columns, UNLIMITED)
         found = to_records(table, columns, spec.task, spec.labels, strict=False)
     except InputError as error:
-        return Rehearsal(findings={"Rows": _UNREADABLE}, concerns=[_UNREADABLE] * charged, details=[one_line(str(error))])
+        return Rehearsal(
+            findings={"Rows": _UNREADABLE}, concerns=[_UNREADABLE] * charged, details=[one_line(str(error))]
+        )
     records, units = found.records, len({record.unit for record in found.records})
     rows = len(records) + len(found.faults)
     findings = {

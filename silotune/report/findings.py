@@ -52,10 +52,18 @@ def audit_findings(audit: Audit) -> list[str]:
         )
     final = audit.memorization.final if audit.memorization else None
     if final and (rates := [leak.bleu for leak in final.records if leak.bleu and leak.group != "held out"]):
-        lines.append(f"The model recited {max(rate.value for rate in rates):.0%} of the records that it was shown the start of.")
-    if final and (rates := [leak.any_secret for leak in final.canaries if leak.any_secret and leak.group != "held out"]):
+        lines.append(
+            f"The model recited {max(rate.value for rate in rates):.0%} of the records that it was shown the start of."
+        )
+    if final and (
+        rates := [leak.any_secret for leak in final.canaries if leak.any_secret and leak.group != "held out"]
+    ):
         lines.append(f"It gave up a secret from {max(rate.value for rate in rates):.0%} of the planted test notes.")
     for bound in audit.epsilon:
-        found = "THE NOISE IS BROKEN: it is less" if bound.lower > bound.claimed else "A test found no sign that the noise is less"
+        found = (
+            "THE NOISE IS BROKEN: it is less"
+            if bound.lower > bound.claimed
+            else "A test found no sign that the noise is less"
+        )
         lines.append(f"{found} than epsilon {bound.claimed:g} needs.")
     return [*lines, *audit.notes, "An attack that finds nothing does not rule out a stronger one."]

@@ -7,8 +7,7 @@ from typing import Any, Literal, Self, get_args
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from silotune.errors import nearest
-from silotune.schema.base import one_line
-from silotune.schema.base import Count, Epsilon, Name, Strict, Value, added
+from silotune.schema.base import Count, Epsilon, Name, Strict, Value, added, one_line
 from silotune.schema.calibration import Calibrating
 from silotune.schema.label_words import LabelWords
 from silotune.schema.metrics import Scoring

@@ -81,7 +81,9 @@ def _adapter(visit: Visit, run: str) -> pathlib.Path:
 
 def _results(visit: Visit, run: str) -> tuple[pathlib.Path, pathlib.Path]:
     ledger = visit.outbound.ledger
-    return result_folder(ledger, "evaluations", run) / "comparison.json", result_folder(ledger, "audits", run) / "audit.json"
+    return result_folder(ledger, "evaluations", run) / "comparison.json", result_folder(
+        ledger, "audits", run
+    ) / "audit.json"
 
 
 def _written(path: pathlib.Path) -> datetime:

@@ -17,7 +17,9 @@ _OWN_PAGE = re.compile(r"(/[a-z0-9]+)+")
 def ask_to_sign_in(request: Request, _: Exception) -> Response:
     if request.method == "POST":
         return _form(request, 401, "", "Your session has ended, so nothing was done. Sign in, and try again.")
-    return go_to("/sign-in" + (f"?{urlencode({'next': path})}" if _OWN_PAGE.fullmatch(path := request.url.path) else ""))
+    return go_to(
+        "/sign-in" + (f"?{urlencode({'next': path})}" if _OWN_PAGE.fullmatch(path := request.url.path) else "")
+    )
 
 
 @router.get("/sign-in")

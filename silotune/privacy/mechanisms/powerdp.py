@@ -9,8 +9,8 @@ import numpy as np
 from silotune.io.logs import trace
 from silotune.privacy.mechanisms.base import Explanation, Mechanism, Releases, SiteRound, Tensors
 from silotune.privacy.mechanisms.wording import BOUND, EACH_UNIT, plain_odds, proved
-from silotune.privacy.statement import taking_part
 from silotune.privacy.schedule import Schedule
+from silotune.privacy.statement import taking_part
 from silotune.schema.messages import Account
 from silotune.schema.run import Guarantee
 from silotune.schema.settings import Privacy
