@@ -1,5 +1,6 @@
 """The folders of the all-in-one demo: a coordinator, and a site for each synthetic clinic."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from silotune.api.federation import Federation
@@ -7,35 +8,56 @@ from silotune.api.hospital import Hospital
 from silotune.deploy.compose import DEMO, DEMO_SITES
 from silotune.errors import InputError
 from silotune.io.files import load_toml
-from silotune.schema.deployment import Card
+from silotune.schema.deployment import Card, Coordinator
 from silotune.server_app.demo import write_demo
 from silotune.server_app.jobs import load_job
 
+JOB = "data/job.toml"
+
 _READY = ".ready"
+_CLAIMS = """\
+purpose = "Sort incoming notes by how urgently the patient should be seen, so that the urgent ones are read first."
+requester = "The demo's operator"
+reference = "None is needed: every patient in the demo is made up."
+"""
+_POLICY = (
+    'policy.mechanisms=["dp-sgd", "shared-noise"]',
+    "populations.patients.dishonest_sites=1",
+    "policy.require_secure_sum=true",
+    'policy.required_fields=["purpose", "requester"]',
+)
 
 
-def prepare_demo(folder: Path) -> None:
-    """A folder that is ready is left as it is, ledgers and all."""
+def prepare_demo(
+    folder: Path,
+    coordinator: Coordinator = DEMO,
+    consoles: Mapping[str, str] | None = None,
+    overrides: Sequence[str] = (),
+) -> None:
+    """A folder that is ready is left as it is, ledgers and all.
+
+    With `consoles`, the address of each site's, a person decides there. Otherwise the sites approve every job.
+    `overrides` are those with which the job will be submitted.
+    """
     if (folder / _READY).exists():
         return
-    if folder.exists() and any(folder.iterdir()):
-        raise InputError(f"{folder} is not empty. Choose another folder.")
-    job = write_demo(folder / "data")
-    with job.open("a") as file:
-        file.write("\n[server]\nsecure_sum = true\n")
-    federation = Federation.create(folder / "coordinator", DEMO.address, control_port=DEMO.control_port)
+    if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise InputError(f"{folder} is not an empty folder. Choose another.")
+    job = write_demo((folder / JOB).parent)
+    job.write_text(_CLAIMS + job.read_text(encoding="utf-8"), encoding="utf-8")
+    federation = Federation.create(folder / "coordinator", coordinator.address, control_port=coordinator.control_port)
     sites = [
         Hospital.create(
             folder / name,
             name,
-            models=[load_job(job).model],
+            models=[load_job(job, None, overrides).model],
             train=job.with_name(f"{name}.csv"),
             test=job.with_name(f"{name}-test.csv"),
             size=500,
             unit="patient_id",
             columns={"text": "{note}", "label": "triage"},
             invitation=federation.invitation,
-            overrides=["policy.approve_up_to=3.0", "policy.require_secure_sum=true"],
+            overrides=[*_POLICY, f'console.listen="{consoles[name]}"' if consoles else "policy.approval=automatic"],
         )
         for name in DEMO_SITES
     ]

@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -10,7 +11,7 @@ from silotune.api.model_lock import model_lock
 from silotune.deploy import node, site_folder
 from silotune.deploy.activity import received_adapters, result_folder
 from silotune.deploy.outline import outline
-from silotune.deploy.supervisor import LogFormat
+from silotune.deploy.supervisor import LogFormat, Program
 from silotune.errors import InputError
 from silotune.io.files import full_path, load_json, load_toml
 from silotune.privacy import consent, keys
@@ -112,9 +113,12 @@ class Hospital:
             yield finding
 
     def start(self, log_format: LogFormat = "text") -> None:
-        """Serve the federation until a signal, with the installed code alone."""
+        """Serve the federation until a signal, with the installed code alone, and the console if the site has one."""
         self._outbound.verify()
-        node.start(self.site, self.file, log_format)
+        command = [sys.executable, "-P", "-m", "silotune", "site", "console", "--site", str(self.file)]
+        node.start(
+            self.site, self.file, log_format, [Program("console", command, self.folder)] * bool(self.site.console)
+        )
 
     def is_running(self) -> bool:
         return node.is_running(self.site, self.folder)

@@ -11,7 +11,7 @@ import numpy as np
 from silotune.api.model_lock import model_lock
 from silotune.data.cells import listed
 from silotune.errors import InputError
-from silotune.privacy.mechanisms import mechanism_of
+from silotune.privacy.mechanisms import mechanism_of, weakest_meaning
 from silotune.privacy.policy import score_policy
 from silotune.privacy.secure_sum import WORD, not_hidden
 from silotune.privacy.server_budget import server_plan
@@ -19,7 +19,7 @@ from silotune.privacy.stages import adapter_shares, stage_plans
 from silotune.privacy.statement import server_noise, stages_in_words
 from silotune.schema.base import Strict
 from silotune.schema.messages import Event
-from silotune.schema.run import ServerNoise, SharedRecords, StagePlan
+from silotune.schema.run import Guarantee, ServerNoise, SharedRecords, StagePlan
 from silotune.schema.settings import Stage
 from silotune.server_app.jobs import load_job
 from silotune.server_app.prospects import Prospects, in_words, prospects
@@ -105,7 +105,7 @@ def plan(job: str | Path, *, data_root: str | Path | None = None, overrides: Seq
         sites=sites,
         shared_records=setup.shared_records,
         stages=stages,
-        notes=_stage_notes(setup, stages) + _sharing_notes(setup) + said,
+        notes=_meaning(setup) + _stage_notes(setup, stages) + _sharing_notes(setup) + said,
         warnings=warnings + setup.cut + doubts,
         prospects=expected,
         server_noise=noise,
@@ -123,6 +123,16 @@ def _not_hidden(setup: Setup) -> list[str]:
     return not_hidden(
         spec, {name: site.datasets[spec.dataset].size for name, site in sites.items()}, _labels(setup), scoring
     )
+
+
+def _guarantee(setup: Setup, name: str) -> Guarantee:
+    job, unit = setup.job, setup.simulation.sites[name].datasets[setup.job.dataset].unit_name
+    return mechanism_of(job).guarantee(job.privacy, unit, job.budget(name), setup.accounts[name])
+
+
+def _meaning(setup: Setup) -> list[str]:
+    said = weakest_meaning({name: _guarantee(setup, name) for name in setup.simulation.sites})
+    return [said] if said else []
 
 
 def _stage_notes(setup: Setup, stages: dict[Stage, StagePlan]) -> list[str]:
@@ -183,7 +193,7 @@ def _site_plan(setup: Setup, name: str, traffic: int) -> SitePlan:
         events=list(account.stages.values()) if account else [],
         lifetime_share=account.lifetime_share if account and job.site(name).lifetime_epsilon else None,
         steps=spec.site_rounds * job.training.local_steps,
-        guarantee=mechanism_of(job).guarantee(job.privacy, dataset.unit_name, job.budget(name), account).statement,
+        guarantee=_guarantee(setup, name).statement,
         bytes_per_round=traffic,
         **{
             key: getattr(account, key, None)

@@ -73,7 +73,13 @@ def show_stats(result: "StatsResult", *, as_json: bool) -> None:
     for table in stats_tables(stats):
         _titled(table)
     spent = [f"Each site spent {statement}." for statement in dict.fromkeys(stats.guarantees.values())]
-    for line in [EXPLAINED, *spent, *stats.notes, *(f"Suggested: {each}" for each in suggestions(stats))]:
+    for line in [
+        EXPLAINED,
+        *spent,
+        stats.meaning,
+        *stats.notes,
+        *(f"Suggested: {each}" for each in suggestions(stats)),
+    ]:
         print(printable(line))
     print(f"Charts: {result.report}, beside stats.json")
 

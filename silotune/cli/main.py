@@ -58,8 +58,25 @@ def _options(
 
 
 @cli.command()
-def demo(overrides: Overrides = None, out: RunOut = None, resume: Resume = False) -> None:
+def demo(
+    overrides: Overrides = None,
+    out: RunOut = None,
+    resume: Resume = False,
+    real: Annotated[
+        bool,
+        typer.Option(
+            "--federation", help="Start a real coordinator and sites on loopback, and decide in their consoles."
+        ),
+    ] = False,
+) -> None:
     """Train on three built-in synthetic clinics."""
+    if real and resume:
+        raise InputError("The demo's federation starts afresh each time. Leave out --resume.")
+    if real:
+        from silotune.console.demo import run_demo
+
+        run_demo(out, overrides or ())
+        return
     from silotune.cli import display, progress
 
     print("Three synthetic clinics train a triage model together. Every patient and note is made up.", flush=True)

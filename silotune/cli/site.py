@@ -98,10 +98,10 @@ def jobs(
     The newest that wait are tried on this site's data, and nothing of that is sent. With DIGEST, try that job and show
     every setting.
     """
-    from silotune.cli import site_display
+    from silotune.cli import site_requests
 
     found = silotune.Hospital(site).jobs(digest, brief=not as_json)
-    site_display.show_jobs(found, whole=digest is not None, as_json=as_json)
+    site_requests.show_jobs(found, whole=digest is not None, as_json=as_json)
 
 
 @commands.command()
@@ -117,9 +117,9 @@ def approve(
     The job is first tried on this site's data. One that would waste the budget, or take most of what is left, needs a
     confirmation.
     """
-    from silotune.cli import site_display
+    from silotune.cli import site_requests
 
-    confirmed = confirm or (sys.stdin.isatty() and site_display.confirmed)
+    confirmed = confirm or (sys.stdin.isatty() and site_requests.confirmed)
     silotune.Hospital(site).approve(digest, confirm=confirmed, reason=_asked(reason), by=by)
     print("Approved, for one run. Any change to the job, and any further run, needs a new approval.")
 

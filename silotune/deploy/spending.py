@@ -123,5 +123,5 @@ def new_budget_in_words(population: Population) -> list[str]:
         f"The lifetime budget is epsilon {shown(epsilon)}, delta {shown(delta)}, for each {unit}, over all jobs ever. "
         "The first charge fixes it for good. Until then you can change `epsilon` under [populations] in the site file.",
         lifetime_meaning(Lifetime(unit=unit, epsilon=epsilon, delta=delta, used=0.0, void=False)),
-        f"It has room for about {math.floor(1 / share):,} jobs at epsilon {job:g}. {why_this_share(job, share, epsilon)}",
+        f"It has room for about {int(1 / share):,} jobs at epsilon {job:g}. {why_this_share(job, share, epsilon)}",
     ]

@@ -62,7 +62,7 @@ class Supervisor:
         `ended` is called each time that a program has ended, for whatever reason.
         """
         for program in self._programs.values():
-            if not shutil.which(needed := program.command[0], path=_path()):
+            if not is_installed(needed := program.command[0]):
                 raise InputError(f"The {program.name} needs {needed}, which is not installed. Install it.")
         stop = threading.Event()
         signals = {each: signal.signal(each, lambda *_: stop.set()) for each in (signal.SIGINT, signal.SIGTERM)}
@@ -153,6 +153,10 @@ class Supervisor:
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
+
+
+def is_installed(program: str) -> bool:
+    return shutil.which(program, path=_path()) is not None
 
 
 def _path() -> str:

@@ -17,6 +17,7 @@ from silotune.schema.spec import JobSpec
 
 SCORES, EXACT_SCORES, RECOVERED = "scores", "exact scores", "recovered"
 """What an event has in place of a mechanism. The last is a restored charge whose mechanism is not known."""
+_BOUNDED = "noise_multiplier IS NOT NULL AND population = ?"
 
 
 class LedgerError(InputError):
@@ -239,7 +240,7 @@ def _schedule(db: sqlite3.Connection, run: str) -> Schedule | None:
 
 def _held_schedule(db: sqlite3.Connection, job: Job) -> Schedule | None:
     row = db.execute("SELECT spec, population FROM jobs WHERE run = ?", (job.run,)).fetchone()
-    if row and (JobSpec.model_validate_json(row[0]).digest, row[1]) != (job.spec.digest, job.population):
+    if row and not (job.spec.continues(JobSpec.model_validate_json(row[0])) and row[1] == job.population):
         raise RefusalError("job", "This run began with other settings, and a run cannot change. Start a new one.")
     return _schedule(db, job.run)
 
@@ -260,18 +261,19 @@ def _event(*values: float | None) -> Event:
     return Event.model_validate(dict(zip(Event.model_fields, values, strict=False)))
 
 
-def _charges(db: sqlite3.Connection, population: str, run: str | None) -> Charges:
-    rows = db.execute(
-        f"SELECT kind, {', '.join(Event.model_fields)} FROM events "
-        "WHERE noise_multiplier IS NOT NULL AND population = :population AND (:run IS NULL OR run = :run) "
-        "ORDER BY id",
-        {"population": population, "run": run},
-    )
-    return [(kind, _event(*values)) for kind, *values in rows]
+def _charges(db: sqlite3.Connection, population: str, run: str) -> Charges:
+    query = f"SELECT kind, {', '.join(Event.model_fields)} FROM events WHERE {_BOUNDED} AND run = ? ORDER BY id"
+    return [(kind, _event(*values)) for kind, *values in db.execute(query, (population, run))]
 
 
 def _events(db: sqlite3.Connection, population: str, run: str | None = None) -> list[Event]:
-    return [event for _, event in _charges(db, population, run)]
+    """A run's are in order. A population's may be years of rounds, so its equal releases come as one event."""
+    if run is not None:
+        return [event for _, event in _charges(db, population, run)]
+    release = ", ".join(key for key in Event.model_fields if key != "steps")
+    summed = ", ".join("SUM(steps)" if key == "steps" else key for key in Event.model_fields)
+    query = f"SELECT {summed} FROM events WHERE {_BOUNDED} GROUP BY {release} ORDER BY MIN(id)"
+    return [_event(*values) for values in db.execute(query, (population,))]
 
 
 def _steps_left(db: sqlite3.Connection, job: Job, schedule: Schedule, kind: Kind, wanted: Event) -> int:

@@ -106,5 +106,5 @@ def why_this_share(epsilon: float, share: float, lifetime: float) -> str:
     return (
         f"Epsilon {shown(epsilon)} takes {share:.1%} of a lifetime of {shown(lifetime)}, and not {summed:.1%}, because "
         "each job's noise is drawn afresh, so what the jobs reveal builds up more slowly than their epsilons add. The "
-        "cost grows roughly with the square of epsilon: half the epsilon costs about a quarter as much."
+        "cost grows roughly with the square of epsilon: half the epsilon costs little over a quarter as much."
     )

@@ -39,6 +39,7 @@ def stats_report(stats: Stats) -> str:
     total = stats.counts[TOTAL]
     facts: list[tuple[str, str | list[str]]] = [
         ("Guarantee", [f"{name}: {statement}" for name, statement in stats.guarantees.items()]),
+        *([("In plain words", stats.meaning)] if stats.meaning else []),
         ("How to read it", EXPLAINED),
         ("Suggested", suggestions(stats) or "The counts give no reason to change the job."),
         *([("To look into", stats.notes)] if stats.notes else []),

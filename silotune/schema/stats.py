@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from silotune.schema.base import Strict
+from silotune.schema.base import Strict, added
 
 TOTAL = "all sites"
 
@@ -33,6 +33,8 @@ class Stats(Strict):
     job: str
     """The digest that the sites approved."""
     guarantees: dict[str, str]
+    meaning: str = added("")
+    """What the weakest of them means, in plain words."""
     counts: dict[str, Counts]
     """By site, and under `all sites` their total. A secure sum gives only that."""
     suggested: dict[str, dict[str, float] | int | str] = {}

@@ -14,7 +14,7 @@ from silotune.data.inspect.lengths import Ruler
 from silotune.errors import InputError, RunError
 from silotune.eval import counting
 from silotune.io.mistakes import describe
-from silotune.privacy.mechanisms import mechanism_of
+from silotune.privacy.mechanisms import mechanism_of, weakest_meaning
 from silotune.privacy.mechanisms.base import RELEASE
 from silotune.privacy.plan import GRID
 from silotune.privacy.secure_sum import WORD
@@ -101,12 +101,14 @@ def collect(grid: Grid, spec: JobSpec, records: Records, waiting: Callable[[str]
 
     found = ({} if summed else {name: counts([name]) for name in releases}) | {TOTAL: counts(list(releases))}
     guarantees = {
-        name: mechanism.guarantee(spec.privacy, member.unit, spec.budgets[name], member.account).statement
+        name: mechanism.guarantee(spec.privacy, member.unit, spec.budgets[name], member.account)
         for name, member in members.items()
     }
     suggested = _class_weights(spec, found[TOTAL]) | _length(spec, found[TOTAL])
     notes = missed + _concerns(spec, found, members)
-    return Stats(job=spec.digest, guarantees=guarantees, counts=found, suggested=suggested, notes=notes)
+    stated = {name: each.statement for name, each in guarantees.items()}
+    meaning = weakest_meaning(guarantees)
+    return Stats(job=spec.digest, guarantees=stated, meaning=meaning, counts=found, suggested=suggested, notes=notes)
 
 
 def _planned_noise(name: str, member: Enrolled) -> float:

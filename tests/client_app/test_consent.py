@@ -44,7 +44,13 @@ def test_the_plan_is_readable_and_states_the_true_cost(operator, hospital, comma
     operator.send("query", job={"labels": ["routine", "urgent\x1b[2J"]})
     code, output, _ = command("site", "jobs", "--site", operator.site)
     assert (code, "\x1b" in output) == (0, False)
-    for words in (operator.model, "default, of the population ward", "dp-sgd", "Nobody", "epsilon 2, delta 1e-05"):
+    for words in (
+        operator.model,
+        "default, of the population ward",
+        "dp-sgd",
+        "No one outside",
+        "epsilon 2, delta 1e-05",
+    ):
         assert words in output
     assert command("site", "approve", output[:8], "--site", operator.site)[0] == 2
     assert command("site", "approve", output.split()[0], "--confirm", "--site", operator.site)[0] == 0

@@ -67,8 +67,9 @@ def test_a_sound_job_needs_none_and_the_trial_leaves_no_trace(tmp_path, model_of
     assert (request.trial.usable_rows, request.trial.units, request.concerns) == (60, 40, [])
     assert "of the texts are cut at 8 tokens" in request.trial.findings["Cut"]
     assert "fits the" in request.trial.findings["Device"]
-    hospital.approve(answers.job)
     assert hospital.log() == log
+    hospital.approve(answers.job)
+    assert [entry.kind for entry in hospital.log()[0][len(log[0]) :]] == ["decision"]
 
 
 def test_automatic_approval_does_not_depend_on_the_data(tmp_path, model_of):

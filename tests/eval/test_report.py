@@ -2,24 +2,22 @@
 
 import base64
 import re
-import shutil
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 import silotune
+from silotune.io.files import load_json
+from silotune.schema.run import Summary
+from silotune.schema.study import MEAN
 from tests import jobs
+from tests.browser import chromium
 
 HOSTILE = "<img src=//127.0.0.1:9/x onerror=document.write(1)>$x^$"
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
 
 
 @pytest.fixture(scope="module")
 def visit():
-    if CHROMIUM is None:
-        pytest.skip("no Chromium")
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=["--disable-quic"])
+    with chromium() as browser:
 
         def visit(path, width=1000):
             page, requests, problems = browser.new_page(viewport={"width": width, "height": 800}), [], []
@@ -33,7 +31,6 @@ def visit():
             return page
 
         yield visit
-        browser.close()
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +40,7 @@ def study(tmp_path_factory, model_of):
         folder,
         model_of("bert"),
         sites=["north", "北院"],
+        purpose=HOSTILE,
         task="multi-label",
         labels=[HOSTILE, "fever"],
         data={
@@ -69,12 +67,27 @@ def chart_text(page, name):
 
 
 @pytest.mark.parametrize("width", [1000, 380])
-def test_a_runs_report_opens_with_the_guarantee_and_keeps_names_as_text(study, visit, width):
-    page = visit(study.folder / "arms/job/seed-1/run/report.html", width)
-    assert headings(page) == ["The guarantee", "Learning", "Budget", "Scores", "Traffic and time", "Versions"]
+def test_a_runs_report_opens_with_the_answer_and_keeps_names_as_text(study, visit, width):
+    run = study.folder / "arms/job/seed-1/run"
+    page, summary = visit(run / "report.html", width), load_json(run / "summary.json", Summary)
+    assert headings(page)[:4] == ["In short", "Caveats of this run", "Scores", "The guarantee in full"]
     first = page.locator("section").first
-    assert first.locator("dt").all_inner_texts() == ["What is protected", "From whom", "How strongly", "Not covered"]
-    assert first.locator("tbody tr").last.inner_text().split()[:5] == ["北院", "patient", "4", "1e-05", "54.60"]
+    said = dict(zip(first.locator("dt").all_inner_texts(), first.locator("dd").all_inner_texts(), strict=True))
+    assert list(said) == ["Date", "Purpose", "How good it is", "The guarantee", "To look into"]
+    assert (said["Date"], said["Purpose"]) == (summary.date, HOSTILE)
+    own, commonest = (
+        sum(getattr(site.metrics, key) for site in summary.sites.values()) / 2
+        for key in ("accuracy", "majority_accuracy")
+    )
+    assert f"right answer {own:.0%} of the time, against {commonest:.0%} for always" in said["How good it is"]
+    assert said["The guarantee"] == (
+        "This run's bound is epsilon 4, delta 1e-05, for each patient. Someone who knows everything else, and has even "
+        "odds on whether a patient took part, guesses right at most 99 times in 100."
+    )
+    caveats = page.locator("section").nth(1).inner_text()
+    assert ("was a simulation" in caveats, "each row" in caveats, "earlier adapter" in caveats) == (True, False, False)
+    row = page.locator("section").nth(3).locator("tbody tr").last.inner_text().split("\t")
+    assert row[:5] == ["北院", "patient", "4", "1e-05", "at most 99 times in 100"]
     text = page.inner_text("body")
     assert f"label {HOSTILE}" in text
     assert f"group {HOSTILE}" in text
@@ -84,7 +97,10 @@ def test_a_runs_report_opens_with_the_guarantee_and_keeps_names_as_text(study, v
 
 def test_a_comparisons_report_prints_within_the_page(study, visit):
     page = visit(study.report, width=673)
-    assert headings(page) == ["The guarantee of one run of the job", "Learning", "Budget", "Comparison", "Versions"]
+    assert headings(page)[:4] == ["In short", "Caveats of this run", "Comparison", "The guarantee of one run"]
+    joined, alone = (study.comparison.arms[arm].figures[MEAN]["macro_f1"].value for arm in ("job", "alone"))
+    figures = f"training alone, with the same privacy: macro-F1 {joined:.3f} against {alone:.3f}."
+    assert figures in page.locator("section").first.inner_text()
     assert "no guarantee covers this report" in page.inner_text(".warning")
     assert "Is joining worth it? (macro-F1)" in page.locator("caption").all_inner_texts()
     page.emulate_media(media="print")

@@ -72,7 +72,7 @@ def _row(entry: Sent, purpose: str) -> list[object]:
 
 
 def _matching(outbound: OutboundLog, end: Head, words: str, kind: str) -> Iterator[bytes]:
-    """Lines of this kind that hold the words, or whose job's purpose, requester or reference does. No line is parsed."""
+    """Lines of this kind that hold the words, or whose job's claims do. For speed, no line is parsed."""
     wanted = json.dumps(words.strip(), ensure_ascii=False)[1:-1].casefold()
     jobs = {digest.encode() for digest in jobs_that_mention(outbound.ledger, words.strip())} if wanted else set()
     marker = f'"kind":{json.dumps(kind)}'.encode() if kind else b""

@@ -13,7 +13,7 @@ _EXPLANATION = Explanation(
     from_whom=EVERYONE,
     method=f"Each site added noise to all that it sent (DP-SGD). With or without any one unit, {BOUND}",
     trust="Each site added its own noise, so the server need not be trusted with it. The caveats say what remains.",
-    trusted_at_site="No one outside this site has to be trusted, because the noise is added here, before anything leaves.",
+    trusted_at_site="No one outside this site has to be trusted: the noise is added here, before anything leaves.",
     warning="",
     several_sites="For someone with records at several sites, those sites' epsilons add up, and so do their deltas.",
 )

@@ -57,7 +57,7 @@ def _explain(guarantee: Guarantee) -> Explanation:
         from_whom="The other sites, and anyone who gets the adapter, whatever else they know. Not from the server.",
         method=f"The server clipped each site's update, and added noise (PowerDP). {change}, {BOUND}",
         trust=_TRUST,
-        trusted_at_site="THE SERVER must be trusted, and so must whoever can read it. It gets this site's update with no noise.",
+        trusted_at_site="THE SERVER, and whoever can read it. It gets this site's update with no noise.",
         warning=_TRUST,
         several_sites=(
             "For someone with records at several sites, those sites' epsilons add up, and delta grows about e^epsilon "
