@@ -52,8 +52,6 @@ def _share(value: float) -> str:
 _templates = jinja2.Environment(
     loader=jinja2.PackageLoader("silotune.console"),
     autoescape=True,
-    trim_blocks=True,
-    lstrip_blocks=True,
     undefined=jinja2.StrictUndefined,
 )
 _templates.filters |= {

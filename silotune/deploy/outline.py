@@ -10,7 +10,7 @@ _LONGEST = 1000
 def outline(application: Application) -> JobRequest:
     spec = application.spec
     plan = {
-        "Model": f"{spec.model}, for {spec.task}" + (f" into {spec.labels}" if spec.labels else ""),
+        "Model": f"{spec.model}, for {spec.task}" + (f" with the labels {str(spec.labels)[1:-1]}" if spec.labels else ""),
         "Sites": ", ".join(spec.budgets),
         "Mechanism": spec.privacy.mechanism,
     }

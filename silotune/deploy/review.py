@@ -58,7 +58,7 @@ class Reviewer:
         """Where the server may divide the budget in several ways, the dearest counts."""
         site, mechanism = self._site, mechanism_of(spec)
         dataset, shares = admit(spec, site), adapter_shares(spec) if spec.stages else (None,)
-        cost, weakest, said, why = None, None, "No bound. The lifetime budget would no longer hold.", ""
+        cost, weakest, said, why = None, None, "There is no bound, so the lifetime budget would no longer hold.", ""
         if mechanism.accounted:
             lifetime, events, spent, rests_on = self._standing(dataset.population)
             renyi = not held and self._ledger.approved_with_more_noise(spec)
@@ -67,7 +67,7 @@ class Reviewer:
             weakest = max(accounts, key=lambda each: each.epsilon_if_all_collude or 0)
             most, limit = max(each.lifetime_share for each in accounts), lifetime.filter.epsilon
             said = (
-                f"{'Up to ' * (len(schedules) > 1)}{most:.1%} of the lifetime budget (epsilon {limit:g}), "
+                f"It takes {'up to ' * (len(schedules) > 1)}{most:.1%} of the lifetime budget (epsilon {limit:g}), "
                 f"of which {spent:.1%} is spent."
             )
             if spec.noise_floor < 1:
@@ -81,11 +81,12 @@ class Reviewer:
         trusted = mechanism.explain(stated).trusted_at_site
         if mechanism.isolates_rows and site.policy.arithmetic == "batched":
             trusted += " But the server is trusted not to craft its weights, since `arithmetic` is `batched`."
+        unit = site.populations[dataset.population].unit
         terms = {
             "Data set": f"{spec.dataset}, of the population {dataset.population}",
-            "Training": _training(spec, spec.batch_size(dataset.size), shares[-1]),
+            "Training": _training(spec, spec.batch_size(dataset.size), shares[-1], f"{unit}s"),
             "Guarantee": stated.statement,
-            "Meaning": mechanism.meaning(stated, site.populations[dataset.population].unit),
+            "Meaning": mechanism.meaning(stated, unit),
             "Trusted": trusted,
             "Leaves": _leaves(spec, site),
             COST: said,
@@ -102,15 +103,17 @@ def _leaves(spec: JobSpec, site: Site) -> str:
     if spec.statistics:
         return f"One list of noisy counts, {update}: of the labels, the usable rows and the texts' lengths."
     scores = _SCORES[score_policy(spec, site)].format(spec.evaluations)
-    return f"An update to the model in each of {spec.site_rounds} rounds, {update}.{scores}"
+    noisy = "A noisy" if mechanism_of(spec).clips_units else "An"
+    return f"{noisy} update to the model in each of {spec.site_rounds} rounds, {update}.{scores}"
 
 
-def _training(spec: JobSpec, batch: int, largest_share: float | None) -> str:
+def _training(spec: JobSpec, batch: int, largest_share: float | None, unit: str) -> str:
     if spec.statistics:
         return "None. The job only counts."
-    trained = {"lora": f"LoRA of rank {spec.lora.rank}", "head": "The head alone", "full": "EVERY WEIGHT"}
+    head, lora = "The model's last layer (its head)", f"small additions to the model (LoRA of rank {spec.lora.rank})"
+    trained = {"lora": lora[0].upper() + lora[1:], "head": head, "full": "EVERY WEIGHT of the model"}
     if largest_share in (None, 1):
         steps = spec.site_rounds * spec.training.local_steps
-        return f"{trained[spec.training.mode]}: {steps:,} steps of about {batch:,} units"
-    adapters = f", and then perhaps {trained['lora']} on about {batch:,} units a step" if largest_share else ""
-    return f"The head on all units{adapters}: {spec.rounds:,} steps in all"
+        return f"{trained[spec.training.mode]}, in {steps:,} steps on about {batch:,} {unit} each."
+    adapters = f", and then perhaps {lora} on about {batch:,} a step" if largest_share else ""
+    return f"{head}, on all {unit}{adapters}. There are {spec.rounds:,} steps in all."

@@ -18,6 +18,7 @@ from silotune.schema.review import Lifetime, RunCost, Statement
 from silotune.schema.site import Population, Site
 
 _RELEASE = "sample_rate, noise_multiplier, dishonest_sites, own_noise_multiplier"
+_RULES_OUT_LITTLE = 4.5
 
 
 def statement(site: Site, outbound: OutboundLog) -> Statement:
@@ -88,9 +89,10 @@ def lifetime_meaning(lifetime: Lifetime) -> str:
     """Empty where no bound holds."""
     if lifetime.epsilon is None or lifetime.void:
         return ""
-    who = "Even when all of it is spent, someone"
-    said = odds(lifetime.epsilon, lifetime.delta, taking_part(lifetime.unit), who)
-    return f"{said} That rests on the conditions below." if lifetime.conditions else said
+    said = odds(lifetime.epsilon, lifetime.delta, taking_part(lifetime.unit), "Once all of it is spent, someone")
+    if lifetime.epsilon > _RULES_OUT_LITTLE:
+        said += " That rules out little, so the lifetime is a last limit, and each job should cost far less."
+    return f"{said} All of this rests on the conditions below." if lifetime.conditions else said
 
 
 def room_for_jobs(site: Site, ledger: Ledger, name: str, found: Statement) -> list[tuple[str, float, int]]:

@@ -140,7 +140,8 @@ def test_the_demo_waits_for_three_approvals_and_leaves_nothing_running(tmp_path,
 def read_until(process, words):
     said = ""
     while words not in said:
-        assert (line := process.stdout.readline()), said
+        line = process.stdout.readline()
+        assert line, said
         said += line
     return said
 

@@ -5,6 +5,7 @@ import io
 import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import quote
 
 import pytest
 
@@ -195,7 +196,7 @@ def test_the_operators_words_stay_text_in_the_browser_the_terminal_and_the_csv(
         site.send(kind, job=runs, edit=lambda weights: site.weights_of(runs))
     assert site.hospital.adapter().name == "a" * 32
     pages = ["/", *(f"/requests/{each}" for each in digests), f"/requests/{digests[2]}/record/4", "/budget", "/runs"]
-    pages += ["/log", f"/log?q={MARKUP}", "/models", f"/models/{'a' * 32}"]
+    pages += ["/log", f"/log?q={quote(MARKUP)}", "/models", f"/models/{'a' * 32}"]
     with site.serving(), chromium() as browser:
         page, seen = browser.new_page(viewport={"width": 320, "height": 640}), []
         page.on("request", lambda request: request.url.startswith((site.url, "data:")) or seen.append(request.url))

@@ -20,6 +20,7 @@ function replace(part, fresh) {
 
 async function refresh() {
   if (!document.querySelector("[data-live]")) return;
+  const began = performance.now();
   if (!document.hidden) {
     let fresh = null;
     try {
@@ -35,7 +36,8 @@ async function refresh() {
       if (replacement) replace(part, replacement);
     }
   }
-  setTimeout(refresh, EVERY);
+  // A page that is slow to make is asked for less often, so that watching does not slow the training.
+  setTimeout(refresh, Math.max(EVERY, 5 * (performance.now() - began)));
 }
 
 for (const part of document.querySelectorAll("[data-live], [data-follows]")) served.set(part.id, part.outerHTML);
