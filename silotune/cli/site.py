@@ -118,9 +118,14 @@ def approve(
     confirmation.
     """
     from silotune.cli import site_requests
+    from silotune.schema.review import PENDING
 
     confirmed = confirm or (sys.stdin.isatty() and site_requests.confirmed)
-    silotune.Hospital(site).approve(digest, confirm=confirmed, reason=_asked(reason), by=by)
+    hospital = silotune.Hospital(site)
+    request = hospital.request(digest) if confirm else hospital.jobs(digest)[0]
+    if request.state not in PENDING:
+        site_requests.warn_of_earlier_decision(request, ask=sys.stdin.isatty() and not confirm)
+    hospital.approve(request, confirm=confirmed, reason=_asked(reason), by=by)
     print("Approved, for one run. Any change to the job, and any further run, needs a new approval.")
 
 

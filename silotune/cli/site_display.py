@@ -7,13 +7,12 @@ from pathlib import Path
 from silotune.cli.terminal import print_table
 from silotune.deploy.spending import lifetime_meaning
 from silotune.privacy.statement import condition
+from silotune.report.findings import ARMS
 from silotune.report.tables import number, ranged, score_table, title
 from silotune.schema.evidence import Sent
 from silotune.schema.review import RunCost, Statement
 from silotune.schema.spec import SHORT
 from silotune.schema.study import OwnComparison
-
-_ARMS = {"base": "the base model", "local": "training only here", "tuned": "itself tuned further here"}
 
 
 def show_ledger(found: Statement, entries: Sequence[Sent], head: str, *, last: int, as_json: bool) -> None:
@@ -54,7 +53,7 @@ def show_own_comparison(result: OwnComparison, folder: Path) -> None:
     for name, arm in result.arms.items():
         if arm.federated_is:
             lead = ranged(arm.federated_minus_this, "+.3f")
-            print(f"The federated adapter against {_ARMS[name]}: {title(result.metric)} {lead}, {arm.federated_is}.")
+            print(f"The joint model against {ARMS[name]}: {title(result.metric)} {lead}, {arm.federated_is}.")
     print(f"The figures, and the `local` and `tuned` models, carry no guarantee. Keep them here: {folder}")
 
 

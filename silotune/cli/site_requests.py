@@ -9,7 +9,8 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-from silotune.schema.review import COST, PENDING, REFUSED, JobRequest
+from silotune.errors import InputError
+from silotune.schema.review import COST, PENDING, REFUSED, Decision, JobRequest
 from silotune.schema.spec import CLAIMS, SHORT
 
 _STATES = {"waiting": "WAITING FOR APPROVAL", "approved": "approved", "used": "has run", "rejected": "rejected"}
@@ -33,11 +34,7 @@ def show_jobs(requests: Sequence[JobRequest], *, whole: bool, as_json: bool) -> 
         for heading, text in request.plan.items():
             if planned or heading == "Model":
                 _line(heading, text)
-        for decision in request.decisions[-(len(request.decisions) if whole else 1) :]:
-            who, via, why = decision.signature.who, decision.signature.via, decision.signature.why
-            _line(
-                decision.action.title(), f"by {who} ({via}) at {decision.at[:19]} UTC: {why or 'no reason was given'}"
-            )
+        _show_decisions(request.decisions if whole else request.decisions[-1:])
         if planned or request.state in PENDING:
             _show_trial(request)
         print(json.dumps(request.spec.model_dump(mode="json", exclude_none=True), indent=2) if whole else "")
@@ -50,6 +47,23 @@ def show_jobs(requests: Sequence[JobRequest], *, whole: bool, as_json: bool) -> 
 def confirmed(request: JobRequest) -> bool:
     _show_trial(request)
     return typer.confirm("A budget is never refunded. Approve the job all the same?")
+
+
+def warn_of_earlier_decision(request: JobRequest, *, ask: bool) -> None:
+    """A script may approve a job again unasked, but a person may not know what a colleague has done."""
+    done = (
+        "was rejected, and this undoes that" if request.state == "rejected" else "has run, and this permits another run"
+    )
+    print(f"The job {done}.")
+    _show_decisions(request.decisions[-1:])
+    if ask and not typer.confirm("Go on?"):
+        raise InputError("The job is not approved.")
+
+
+def _show_decisions(decisions: Sequence[Decision]) -> None:
+    for decision in decisions:
+        who, via, why = decision.signature.who, decision.signature.via, decision.signature.why
+        _line(decision.action.title(), f"by {who} ({via}) at {decision.at[:19]} UTC: {why or 'no reason was given'}")
 
 
 def _show_trial(request: JobRequest) -> None:

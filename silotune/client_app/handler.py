@@ -25,8 +25,9 @@ from silotune.eval.scores import score
 from silotune.io.files import full_path
 from silotune.privacy.budget import Budget
 from silotune.privacy.consent import require_consent
+from silotune.privacy.flood import count_written
 from silotune.privacy.keys import roster_key
-from silotune.privacy.ledger import Job
+from silotune.privacy.ledger import Job, spending
 from silotune.privacy.lifetime import lifetime_statement
 from silotune.privacy.mechanisms import mechanism_of
 from silotune.privacy.outbound_log import OutboundLog
@@ -224,6 +225,8 @@ class RequestHandler:
         lifetime = lifetime_statement(site, self._outbound, self._job.population)
         card = site_card(site.name, run, spec.digest, stated.statement, lifetime)
         weights = checked_weights(self._request, self._architecture, weights)
+        with self._ledger.transaction() as db:
+            count_written(db, 0 if spending(db, run) else sum(tensor.nbytes for tensor in weights.values()))
         keep_adapter(
             full_path(site.adapters, self._folder) / run,
             info,

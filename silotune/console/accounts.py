@@ -56,7 +56,7 @@ class Accounts:
                 raise InputError(f"'{name}' has an account. Change it with `silotune site account password`.")
 
     def set_password(self, name: str, password: str) -> None:
-        """Also signs the account out, and lifts its limit on guesses."""
+        """Also signs the account out, and lifts the limits on guesses."""
         self._change(name, "UPDATE accounts SET password = ? WHERE name = ?", _checked_hash(password))
 
     def remove(self, name: str) -> None:
@@ -110,7 +110,7 @@ class Accounts:
             if not db.execute(statement, (*values, name)).rowcount:
                 raise InputError(f"{name!r} has no account. `silotune site account list` shows those that exist.")
             db.execute("DELETE FROM sessions WHERE name = ?", (name,))
-            db.execute("DELETE FROM guesses WHERE name = ?", (_sha256(name.casefold()),))
+            db.execute("DELETE FROM guesses")
 
 
 def _checked_hash(password: str) -> str:

@@ -69,10 +69,12 @@ def render(request: Request, template: str, status: int = 200, **values: Any) ->
         """This page, with some of its parameters changed."""
         return "?" + urlencode({**request.query_params, "done": "", **changes})
 
+    # A link can claim anything, so a page confirms an action only if it finds the result.
+    done = request.query_params.get("done", "")
     common = {
         "site_name": services_of(request).name,
         "session": getattr(request.state, "session", None),
-        "done": _DONE.get(request.query_params.get("done", "")),
+        "done": _DONE[done] if values.get("true_now", {}).get(done) else None,
         "link": link,
         "error": None,
         "standing": None,

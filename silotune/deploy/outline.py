@@ -10,7 +10,8 @@ _LONGEST = 1000
 def outline(application: Application) -> JobRequest:
     spec = application.spec
     plan = {
-        "Model": f"{spec.model}, for {spec.task}" + (f" with the labels {str(spec.labels)[1:-1]}" if spec.labels else ""),
+        "Model": f"{spec.model}, for {spec.task}"
+        + (f" with the labels {str(spec.labels)[1:-1]}" if spec.labels else ""),
         "Sites": ", ".join(spec.budgets),
         "Mechanism": spec.privacy.mechanism,
     }
@@ -24,8 +25,13 @@ def outline(application: Application) -> JobRequest:
         digest=application.digest,
         state=application.state,
         asked=application.asked,
-        plan={heading: one_line(text[: 2 * _LONGEST])[:_LONGEST] for heading, text in plan.items()},
+        plan={heading: _cut(text) for heading, text in plan.items()},
         spec=spec,
         runs=application.runs,
         decisions=application.decisions,
     )
+
+
+def _cut(text: str) -> str:
+    more = len(text) - _LONGEST
+    return one_line(text[:_LONGEST]) + (f"... ({more:,} more characters are in the job's settings)" if more > 0 else "")

@@ -1,6 +1,7 @@
 """A job's terms at one site, in words for the person who must decide on it."""
 
-from collections.abc import Callable
+import math
+from dataclasses import dataclass
 from functools import cache
 
 from silotune.deploy.outline import outline
@@ -8,7 +9,7 @@ from silotune.errors import RefusalError
 from silotune.privacy.accounting import Lifetime
 from silotune.privacy.approvals import Application
 from silotune.privacy.budget import account, lifetime_of, most_of_lifetime, propose_schedule
-from silotune.privacy.lifetime import conditions
+from silotune.privacy.lifetime import conditions, is_void
 from silotune.privacy.mechanisms import mechanism_of
 from silotune.privacy.outbound_log import OutboundLog
 from silotune.privacy.policy import admit, score_policy
@@ -29,12 +30,21 @@ _SCORES = {
 }
 
 
+@dataclass(frozen=True)
+class _Standing:
+    lifetime: Lifetime
+    events: list[Event]
+    spent: float
+    rests_on: list[str]
+    void: bool
+
+
 class Reviewer:
     """It reads each population's spending once, however many jobs it is asked about."""
 
     def __init__(self, site: Site, outbound: OutboundLog) -> None:
         self._site, self._outbound, self._ledger = site, outbound, outbound.ledger
-        self._standing: Callable[[str], tuple[Lifetime, list[Event], float, list[str]]] = cache(self._read)
+        self._standing = cache(self._read)
 
     def request(self, application: Application, *, as_run: bool = False) -> JobRequest:
         """For a run that began now. With `as_run`, a job that has run is described as its last run was planned."""
@@ -50,33 +60,49 @@ class Reviewer:
         plan = request.plan | {heading: one_line(text) for heading, text in terms.items() if text}
         return request.model_copy(update={"plan": plan, "cost": cost, "concerns": concerns})
 
-    def _read(self, name: str) -> tuple[Lifetime, list[Event], float, list[str]]:
-        lifetime, spent = lifetime_of(self._ledger, self._site, name), self._ledger.events(name)
-        return lifetime, spent, lifetime.used(spent), conditions(self._site, self._outbound, name)
+    def _read(self, name: str) -> _Standing:
+        lifetime, events = lifetime_of(self._ledger, self._site, name), self._ledger.events(name)
+        rests_on, void = conditions(self._site, self._outbound, name), is_void(self._outbound, name)
+        return _Standing(lifetime, events, lifetime.used(events), rests_on, void)
+
+    def _cost(
+        self, spec: JobSpec, standing: _Standing, schedules: list[Schedule]
+    ) -> tuple[dict[str, str], Cost | None]:
+        """The operator chooses how far feedback may lower the noise, so the most that the job can take is its cost."""
+        lifetime, limit = standing.lifetime, standing.lifetime.filter.epsilon
+        if standing.void:
+            return {COST: "The lifetime budget bounds nothing, because an earlier run had no guarantee."}, None
+        if math.isinf(limit):
+            return {COST: "This population has no lifetime budget, so nothing limits how many jobs may run."}, None
+        planned = max(account(spec, schedule, lifetime, []).lifetime_share for schedule in schedules)
+        most = max(planned, *(most_of_lifetime(spec, schedule, lifetime) for schedule in schedules))
+        said = (
+            f"It takes {'up to ' * (len(schedules) > 1 or most > planned)}{most:.1%} of the lifetime budget "
+            f"(epsilon {limit:g}), of which {standing.spent:.1%} is spent."
+        )
+        why = why_this_share(schedules[0].epsilon, most, limit)
+        if most > planned:
+            why = f"As planned it takes {planned:.1%}, but the job lets the server lower the noise, which costs more."
+        added = {
+            "the lifetime budget holds only if the server is honest": mechanism_of(spec).trusts_server,
+            "no budget covers anyone in the held-out file": score_policy(spec, self._site) == "releasable",
+        }
+        rests_on = [*standing.rests_on, *(f"Once it has run, {text}, for good." for text in added if added[text])]
+        cost = Cost(lifetime_epsilon=limit, spent=standing.spent, share=most, conditions=rests_on)
+        return {COST: " ".join([said, *rests_on]), WHY: why}, cost
 
     def _terms(self, spec: JobSpec, held: Schedule | None) -> tuple[dict[str, str], Cost | None]:
         """Where the server may divide the budget in several ways, the dearest counts."""
         site, mechanism = self._site, mechanism_of(spec)
         dataset, shares = admit(spec, site), adapter_shares(spec) if spec.stages else (None,)
-        cost, weakest, said, why = None, None, "There is no bound, so the lifetime budget would no longer hold.", ""
+        cost, weakest, said = None, None, {COST: "There is no bound, so the lifetime budget would no longer hold."}
         if mechanism.accounted:
-            lifetime, events, spent, rests_on = self._standing(dataset.population)
-            renyi = not held and self._ledger.approved_with_more_noise(spec)
+            standing, renyi = self._standing(dataset.population), self._ledger.approved_with_more_noise(spec)
+            lifetime, events = standing.lifetime, standing.events
             schedules = [held] if held else [propose_schedule(spec, site, lifetime, events, s, renyi) for s in shares]
-            accounts = [account(spec, schedule, lifetime, []) for schedule in schedules]
+            accounts = (account(spec, schedule, lifetime, []) for schedule in schedules)
             weakest = max(accounts, key=lambda each: each.epsilon_if_all_collude or 0)
-            most, limit = max(each.lifetime_share for each in accounts), lifetime.filter.epsilon
-            said = (
-                f"It takes {'up to ' * (len(schedules) > 1)}{most:.1%} of the lifetime budget (epsilon {limit:g}), "
-                f"of which {spent:.1%} is spent."
-            )
-            if spec.noise_floor < 1:
-                at_most = max(most_of_lifetime(spec, schedule, lifetime) for schedule in schedules)
-                said += f" If feedback lowers the noise, at most {at_most:.1%}."
-            said = " ".join([said, *rests_on])
-            if site.populations[dataset.population].epsilon != "unlimited":
-                cost = Cost(lifetime_epsilon=limit, spent=spent, share=most, conditions=rests_on)
-                why = why_this_share(weakest.epsilon, most, limit)
+            said, cost = self._cost(spec, standing, schedules)
         stated = mechanism.guarantee(spec.privacy, dataset.unit_name, spec.budgets[site.name], weakest)
         trusted = mechanism.explain(stated).trusted_at_site
         if mechanism.isolates_rows and site.policy.arithmetic == "batched":
@@ -89,10 +115,8 @@ class Reviewer:
             "Meaning": mechanism.meaning(stated, unit),
             "Trusted": trusted,
             "Leaves": _leaves(spec, site),
-            COST: said,
-            WHY: why,
         }
-        return terms, cost
+        return terms | said, cost
 
 
 def _leaves(spec: JobSpec, site: Site) -> str:

@@ -53,9 +53,11 @@ class Approvals:
             raise InputError(f"'{start}' names no single job. Give a digest as `silotune site jobs` shows it.")
         return found[0]
 
-    def waiting_digests(self) -> list[str]:
+    def new_digests(self) -> list[str]:
+        """Of the jobs that wait, and have never run."""
+        query = "SELECT digest FROM approvals WHERE state = 'waiting' AND digest NOT IN (SELECT digest FROM runs)"
         with self._ledger.transaction() as db:
-            return [digest for (digest,) in db.execute("SELECT digest FROM approvals WHERE state = 'waiting'")]
+            return [digest for (digest,) in db.execute(query)]
 
     def shown(self, decision: Sent) -> JobRequest | None:
         """The job as it stood before whoever made this decision, if the ledger has what the log's line vouches for."""

@@ -5,6 +5,7 @@ import sqlite3
 
 from silotune.errors import InputError, RefusalError
 from silotune.privacy.approvals import WAITING, applications, check_open, take_effect
+from silotune.privacy.flood import AUTOMATIC_RUN, count_written
 from silotune.privacy.ledger import Ledger, LedgerError, count_charges
 from silotune.privacy.outbound_log import OutboundLog
 from silotune.schema.evidence import DECISION, Action, Signature
@@ -31,16 +32,24 @@ def require_consent(ledger: Ledger, run: str, spec: JobSpec, rule: str | None, *
                 raise RefusalError("job", "This run began with other settings, and cannot change. Start a new one.")
             return
         (state,) = db.execute("SELECT state FROM approvals WHERE digest = ?", (spec.digest,)).fetchone() or (None,)
-        if state == "rejected":
+        # A restored ledger may know a job only from the log's line about it.
+        last = "SELECT action FROM decisions WHERE job = ? ORDER BY rowid DESC"
+        if state == "rejected" or (not state and db.execute(last, (spec.digest,)).fetchone() == ("rejected",)):
             raise RefusalError("rejected", f"The site has rejected the job {spec.digest[:SHORT]}. Ask it why.")
+        size = len(spec.model_dump_json().encode())
+        if not state and size > _MOST_WAITING_BYTES // 2:
+            raise RefusalError(
+                "queue", f"The job's settings are over {_MOST_WAITING_BYTES >> 21} MB. Use fewer labels."
+            )
         if state == "approved" or rule:
             if use:
+                count_written(db, 0 if state == "approved" else max(size, AUTOMATIC_RUN))
                 _set(db, spec, "used")
                 row = (run, spec.digest, None if state == "approved" else rule)
                 db.execute("INSERT INTO runs (run, digest, approved_by_rule) VALUES (?, ?, ?)", row)
             return
         if state != "waiting":
-            _check_queue(db, spec)
+            _check_queue(db, size)
             _set(db, spec, "waiting")
     raise RefusalError(WAITING, f"The job {spec.digest[:SHORT]} is waiting for approval.")
 
@@ -85,10 +94,7 @@ def _decide(
     take_effect(db, action, digest)
 
 
-def _check_queue(db: sqlite3.Connection, spec: JobSpec) -> None:
-    size = len(spec.model_dump_json().encode())
-    if size > _MOST_WAITING_BYTES // 2:
-        raise RefusalError("queue", f"The job's settings are over {_MOST_WAITING_BYTES >> 21} MB. Use fewer labels.")
+def _check_queue(db: sqlite3.Connection, size: int) -> None:
     query = "SELECT COUNT(*), TOTAL(LENGTH(CAST(spec AS BLOB))) FROM approvals WHERE state = 'waiting'"
     count, held = db.execute(query).fetchone()
     if count >= _MOST_WAITING or held + size > _MOST_WAITING_BYTES:

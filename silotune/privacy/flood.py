@@ -1,6 +1,7 @@
 """A limit on what an operator's requests can make a site write. Every reply is logged, even a refusal."""
 
 import shutil
+import sqlite3
 from datetime import UTC, datetime
 
 from silotune.privacy.ledger import count_charges
@@ -11,6 +12,8 @@ NOTICE = "This site takes no more requests for now: it has had too many today, o
 
 BYTES_A_DAY = 2**25
 """Some 50,000 replies, which is five jobs of the greatest default length."""
+AUTOMATIC_RUN = BYTES_A_DAY // 200
+"""The least that a run counts for if no person approved it, since each one stores replies and an adapter."""
 _RESERVE, _RESERVED_SHARE = 2**30, 0.05
 
 
@@ -31,6 +34,11 @@ def is_flooded(outbound: OutboundLog) -> bool:
         if bool(cause) != bool(before):
             db.execute("UPDATE site SET flooded = ?", (bool(cause),))
     return cause is not None
+
+
+def count_written(db: sqlite3.Connection, size: int) -> None:
+    """Count bytes that a request has had stored outside the log, at no charge, against the day's limit."""
+    db.execute("UPDATE site SET day_start = day_start - ?", (size,))
 
 
 def was_flooded(outbound: OutboundLog) -> bool:

@@ -13,12 +13,17 @@ from silotune.schema.site import Site
 
 def lifetime_statement(site: Site, outbound: OutboundLog, name: str) -> str:
     population = site.populations[name]
-    if not all(mechanism.accounted for mechanism in _mechanisms(_charged(outbound, name))):
+    if is_void(outbound, name):
         return "no bound holds, since a run had no guarantee."
     if population.epsilon == "unlimited":
         return "there is no lifetime budget, so only each run's own epsilon holds."
     bound = f"lifetime epsilon {shown(population.epsilon)}, delta {shown(population.delta)}"
     return " ".join([f"{bound}, for each {population.unit}.", *conditions(site, outbound, name)])
+
+
+def is_void(outbound: OutboundLog, name: str) -> bool:
+    """Whether something about this population has left with no guarantee."""
+    return not all(mechanism.accounted for mechanism in _mechanisms(_charged(outbound, name)))
 
 
 def conditions(site: Site, outbound: OutboundLog, name: str) -> list[str]:

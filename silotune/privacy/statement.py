@@ -85,7 +85,7 @@ def best_guess(epsilon: float, delta: float) -> str:
     return "almost every time"
 
 
-def odds(epsilon: float, delta: float, question: str, who: str = "Someone") -> str:
+def odds(epsilon: float, delta: float, question: str, who: str) -> str:
     """What a guarantee means, in one sentence."""
     guess = best_guess(epsilon, delta)
     verb = "guesses" if guess.startswith("at most") else "could guess"

@@ -2,15 +2,20 @@
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
+from typing import Literal
 
 from silotune.privacy.mechanisms import mechanism_named, weakest_meaning
+from silotune.report.findings import audit_alarms
 from silotune.report.page import Section
 from silotune.report.tables import title
 from silotune.schema.audit import Audit
-from silotune.schema.metrics import Scores
+from silotune.schema.metrics import Metric, Scores, signed
 from silotune.schema.run import Summary
 from silotune.schema.spec import CLAIMS, Claim
 from silotune.schema.study import MEAN, Comparison
+from silotune.schema.tasks import traits_of
+
+Lead = Literal["clear", "unclear", "none"]
 
 _BY_CHANCE, _LISTED = 0.55, 6
 _ALONE = {"alone": "alone, with the same privacy", "alone-non-private": "alone, with no privacy"}
@@ -51,8 +56,7 @@ def warnings(summary: Summary) -> list[str]:
     """About the result, and not about its privacy."""
     lines = list(summary.cut)
     if idle := _idle(summary):
-        baseline = "it did before training" if summary.task == "generation" else "always giving the commonest answer"
-        lines.append(f"At {_some(idle)}, the model does no better than {baseline}.")
+        lines.append(f"At {_some(idle)}, the model does no better than {_baseline(summary)}.")
     if "calibration" in summary.stages and summary.status == "completed" and not summary.calibration:
         lines.append("The release for calibration had too few units of one answer, so the probabilities are raw.")
     return lines
@@ -64,25 +68,37 @@ def _heading(date: str | None, claims: Mapping[Claim, str]) -> list[tuple[str, s
 
 
 def _verdict(summary: Summary) -> str:
-    scored, idle = _scores(summary), _idle(summary)
-    baseline = "it was before training" if summary.task == "generation" else "always giving the commonest answer"
+    compared, idle, baseline = _compared(summary), _idle(summary), _baseline(summary)
     if summary.status != "completed":
         quality = "The run has not finished"
-    elif not scored:
+    elif not _scores(summary):
         quality = "The model has not been scored"
-    elif not _compared(summary):
+    elif not compared:
         quality = "The model is trained"
     elif idle:
-        quality = f"The model is no better than {baseline}" + (f" at {_some(idle)}" if len(idle) < len(scored) else "")
+        quality = f"The model does no better than {baseline}" + f" at {_some(idle)}" * (len(idle) < len(compared))
+    elif unclear := [name for name, lead in compared.items() if lead == "unclear"]:
+        where = f" at {_some(unclear)}" * (len(unclear) < len(compared))
+        quality = f"There is too little evidence that the model does better than {baseline}{where}"
     else:
-        quality = f"The model is better than {baseline}"
+        quality = f"By {title(traits_of(summary.task).metrics[0])}, the model does better than {baseline}"
     guarantees = [site.privacy for site in summary.sites.values()]
     if not guarantees:
         return f"{quality}."
     if any(each.epsilon is None for each in guarantees):
         return f"{quality}. It has no privacy guarantee."
-    conditional = summary.server_noise or any(each.dishonest_sites for each in guarantees)
-    return f"{quality}. Its training has a proved privacy guarantee{', on a condition' if conditional else ''}."
+    conditional = summary.server_noise or summary.batched or any(each.dishonest_sites for each in guarantees)
+    proved = f"This run has a proved privacy guarantee{', on a condition' if conditional else ''}"
+    if summary.earlier:
+        proved += ", which does not cover the earlier adapter that it began from"
+    return f"{quality}. {proved}."
+
+
+def _baseline(summary: Summary) -> str:
+    traits = traits_of(summary.task)
+    if traits.generates:
+        return "it did before training"
+    return f"always giving the {'middle value' if traits.numeric else 'commonest answer'}"
 
 
 def _quality(summary: Summary) -> str:
@@ -161,8 +177,7 @@ def _to_look_into(summary: Summary, audit: Audit | None) -> list[str]:
         lines.append("This report has no audit. `silotune audit` measures what the model gives away.")
     elif audit.verdict in ("failed", "inconclusive"):
         lines.append(f"The audit's gate is {audit.verdict}. {' '.join(audit.reasons)}")
-    elif any(not each.auc_low <= 0.5 <= each.auc_high for each in audit.membership.values()):
-        lines.append("An attack in the audit tells who took part more often than chance would.")
+    lines += audit_alarms(audit) if audit else []
     return lines or ["Nothing stands out."]
 
 
@@ -171,28 +186,41 @@ def _scores(summary: Summary) -> dict[str, Scores]:
     return scores | ({"the validation file": summary.validation} if summary.validation else {})
 
 
-def _compared(summary: Summary) -> dict[str, bool]:
-    """Wherever there is a baseline, whether the model beats it."""
-    before = {name: site.initial_metrics for name, site in summary.sites.items()}
-    found = {name: _is_better(scores, before.get(name), summary.task) for name, scores in _scores(summary).items()}
-    return {name: better for name, better in found.items() if better is not None}
+def _compared(summary: Summary) -> dict[str, Lead]:
+    """Wherever there is a baseline, how the model stands to it."""
+    generates = traits_of(summary.task).generates
+    before = {name: site.initial_metrics for name, site in summary.sites.items() if generates}
+    return {name: lead for name, scores in _scores(summary).items() if (lead := _lead(scores, before.get(name)))}
 
 
 def _idle(summary: Summary) -> list[str]:
-    return [name for name, better in _compared(summary).items() if not better]
+    return [name for name, lead in _compared(summary).items() if lead == "none"]
 
 
-def _is_better(scores: Scores, before: Scores | None, task: str) -> bool | None:
+def _lead(scores: Scores, before: Scores | None) -> Lead | None:
     """Guessing at random has a higher macro-F1 than the commonest answer, so accuracy counts too. But for a rare
     outcome that is hard to beat, and there a model may still be far better than chance."""
+    metric: Metric
     if scores.macro_f1 is not None and scores.majority_macro_f1 is not None:
-        below = scores.accuracy is not None and scores.accuracy <= (scores.majority_accuracy or 0)
-        return not (below and scores.macro_f1 <= _BY_CHANCE) and scores.macro_f1 > scores.majority_macro_f1 + 1e-9
-    if scores.mae is not None and scores.majority_mae is not None:
-        return scores.mae < scores.majority_mae
-    if task == "generation" and before and before.loss is not None and scores.loss is not None:
-        return scores.loss < before.loss
-    return None if scores.f1 is None else scores.f1 > 0
+        if (
+            scores.accuracy is not None
+            and scores.accuracy <= (scores.majority_accuracy or 0)
+            and scores.macro_f1 <= _BY_CHANCE
+        ):
+            return "none"
+        metric, value, baseline = "macro_f1", scores.macro_f1, scores.majority_macro_f1
+    elif scores.mae is not None and scores.majority_mae is not None:
+        metric, value, baseline = "mae", scores.mae, scores.majority_mae
+    elif before and before.loss is not None and scores.loss is not None:
+        metric, value, baseline = "loss", scores.loss, before.loss
+    else:
+        return "none" if scores.f1 == 0 else None
+    if (lead := signed(value - baseline, metric)) <= 1e-9:
+        return "none"
+    # The loss before and after is on the same rows, so its own interval says nothing of the difference.
+    low, high = scores.intervals.get(metric, (value, value)) if metric != "loss" else (value, value)
+    noise = (scores.noise or 0) * (1 if metric == "macro_f1" else 4 * baseline)
+    return "unclear" if low <= baseline <= high or lead < 2 * noise else "clear"
 
 
 def _some(names: Sequence[str]) -> str:

@@ -1,7 +1,9 @@
 """A site's own comparison and its audit, as sentences for someone who is no specialist."""
 
+from collections.abc import Iterable
+
 from silotune.report.tables import Table, ranged, title
-from silotune.schema.audit import Audit
+from silotune.schema.audit import Audit, Rate
 from silotune.schema.metrics import signed
 from silotune.schema.study import Estimate, OwnComparison
 
@@ -40,30 +42,51 @@ def own_comparison_table(result: OwnComparison) -> Table:
     return Table("", ["Model", title(metric), "The joint model minus this one"], rows, note)
 
 
+def audit_alarms(audit: Audit) -> list[str]:
+    """What an audit has found, whether or not it has thresholds."""
+    lines = [
+        f"THE NOISE IS BROKEN: a test shows that epsilon is at least {bound.lower:.2f}, and not {bound.claimed:g}."
+        for bound in audit.epsilon
+        if bound.lower > bound.claimed
+    ]
+    final = audit.memorization.final if audit.memorization else None
+    if final and (share := _highest(leak.any_secret for leak in final.canaries if leak.group != "held out")):
+        lines.append(f"The model gave up a secret from {share:.0%} of a group of planted test notes.")
+    if final and (share := _highest(leak.bleu for leak in final.records if leak.group != "held out")):
+        unseen = _highest(leak.bleu for leak in final.records if leak.group == "held out")
+        if share > unseen:
+            lines.append(
+                f"Given their start, the model recited {share:.0%} of its training records, and {unseen:.0%} of others."
+            )
+    attacks = [
+        *audit.membership.values(),
+        *(a for site in audit.membership_by_site.values() for a in site.attacks.values()),
+    ]
+    if any(not attack.auc_low <= 0.5 <= attack.auc_high for attack in attacks):
+        lines.append("An attack tells who took part more often than chance would.")
+    return lines
+
+
 def audit_findings(audit: Audit) -> list[str]:
-    lines = []
+    lines = audit_alarms(audit)
+    if not lines:
+        tried = audit.membership or (
+            audit.memorization and (audit.memorization.final.canaries or audit.memorization.final.records)
+        )
+        lines = ["No attack found anything." if tried else "There were too few records to attack the model."]
     if audit.membership:
         # An attack that is reliably wrong tells as much as one that is reliably right.
-        best = max(audit.membership.values(), key=lambda attack: max(attack.auc_low - 0.5, 0.5 - attack.auc_high))
-        auc, clear = max(best.auc, 1 - best.auc), not best.auc_low <= 0.5 <= best.auc_high
+        auc = max(max(attack.auc, 1 - attack.auc) for attack in audit.membership.values())
         lines.append(
-            f"Given one unit that took part and one that did not, the strongest attack picks the right one {auc:.0%} "
-            f"of the time, where a coin gets 50%. That is {'more than' if clear else 'within what'} chance would give."
+            "Given the records of someone who took part and of someone who did not, the strongest attack picks the "
+            f"right ones {auc:.0%} of the time. A coin gets 50%."
         )
-    final = audit.memorization.final if audit.memorization else None
-    if final and (rates := [leak.bleu for leak in final.records if leak.bleu and leak.group != "held out"]):
-        lines.append(
-            f"The model recited {max(rate.value for rate in rates):.0%} of the records that it was shown the start of."
-        )
-    if final and (
-        rates := [leak.any_secret for leak in final.canaries if leak.any_secret and leak.group != "held out"]
-    ):
-        lines.append(f"It gave up a secret from {max(rate.value for rate in rates):.0%} of the planted test notes.")
     for bound in audit.epsilon:
-        found = (
-            "THE NOISE IS BROKEN: it is less"
-            if bound.lower > bound.claimed
-            else "A test found no sign that the noise is less"
-        )
-        lines.append(f"{found} than epsilon {bound.claimed:g} needs.")
+        if bound.lower <= bound.claimed:
+            weak = " But it is too weak to have noticed even a tenth of the noise." * (bound.control <= bound.claimed)
+            lines.append(f"A test found no sign that the noise is less than epsilon {bound.claimed:g} needs.{weak}")
     return [*lines, *audit.notes, "An attack that finds nothing does not rule out a stronger one."]
+
+
+def _highest(rates: Iterable[Rate | None]) -> float:
+    return max((rate.value for rate in rates if rate), default=0.0)

@@ -40,7 +40,7 @@ class Cost(Strict):
     lifetime_epsilon: float
     spent: float
     share: float
-    """The most that one run takes, as planned."""
+    """The most that one run can take."""
     conditions: list[str]
     """What the budget rests on, and what it leaves out."""
 

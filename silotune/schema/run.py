@@ -182,6 +182,8 @@ class Summary(Strict):
     cut: list[str] = added([])
     """Where text is cut. These may hold counts from a simulation's files, so they stay out of the model card."""
     earlier: list[EarlierRun] = added([])
+    batched: list[str] = added([])
+    """The sites that trust the server not to craft its weights."""
     date: str | None = added(None)
     """The day, in UTC, on which the run last did any work."""
     claims: dict[Claim, str] = added({})

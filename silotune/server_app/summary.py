@@ -61,6 +61,7 @@ def summarise(
         calibration=strategy.calibration,
         cut=manifest.cut,
         earlier=manifest.earlier,
+        batched=batched if mechanism.isolates_rows else [],
         date=today(),
         claims=job.claims,
     )

@@ -1,6 +1,7 @@
 """What a job says of itself, who decided on it, and what a flood of requests can do."""
 
 import getpass
+import io
 import shutil
 import subprocess
 import sys
@@ -151,3 +152,56 @@ def test_listing_past_jobs_loads_no_heavy_library(operator, hospital, digest):
     script = "import sys, silotune.cli.main as m; m.cli(['site', 'jobs'], standalone_mode=False); print(*sys.modules)"
     listed = subprocess.run([sys.executable, "-c", script], cwd=operator.folder, capture_output=True, text=True).stdout
     assert (digest[:24] in listed, {"torch", "scipy", "opacus", "transformers"} & set(listed.split())) == (True, set())
+
+
+def test_the_cost_is_the_most_that_feedback_can_spend(operator, hospital):
+    job = {"training": {"batch_size": 1}, "sites": {"north": {"epsilon": 4.0}}}
+    spec = silotune.load_job(jobs.write_remote_job(operator.folder, operator.model, ["north"], **job)).spec()
+    operator.send("query", spec=(spec := spec.model_copy(update={"noise_floor": 0.1})))
+    request = hospital.request(spec.digest)
+    assert ("of what is left" in request.concerns[0], "As planned it takes 0.0%" in request.plan["Why so"]) == (1, 1)
+    hospital.approve(request, confirm=True)
+    operator.send("train", spec=spec, noise_factor=0.1)
+    assert 0.05 < hospital.ledger().populations["ward"].used <= request.cost.share
+
+
+def test_a_request_says_what_it_and_earlier_runs_do_to_the_lifetime(tmp_path, model_of):
+    operator = Operator(tmp_path, model_of("bert"), policy={"mechanisms": ["dp-sgd", "powerdp", "none"]})
+    hospital = silotune.Hospital(operator.site)
+
+    def cost(**job):
+        operator.send("train", job=job, run=f"{len(hospital.log()[0]):032x}")
+        request = hospital.request(hospital.log()[0][-1].job)
+        return request.plan["Cost"], request.cost
+
+    assert (
+        "Once it has run, the lifetime budget holds only if the server is honest"
+        in cost(strategy="fedpower", privacy={"mechanism": "powerdp"})[0]
+    )
+    cost(privacy={"mechanism": "none"})
+    assert cost() == ("The lifetime budget bounds nothing, because an earlier run had no guarantee.", None)
+
+
+def test_automatic_runs_and_adapters_that_cost_nothing_count_as_a_flood(tmp_path, model_of, monkeypatch):
+    operator = Operator(tmp_path, model_of("bert"), connection={"address": "127.0.0.1:1"})
+    assert operator.send("evaluate", job={"labels": ["routine", "u" * 5_000_000]}).rule == "queue"
+    monkeypatch.setattr(flood, "BYTES_A_DAY", 2.5 * flood.AUTOMATIC_RUN)
+    answers = [operator.send("query.deliver", run=digit * 32) for digit in "1234"]
+    assert ([answer.kind for answer in answers[:3]], answers[3].rule) == (["received"] * 3, "flood")
+
+
+def test_a_rejection_that_is_newer_than_the_restored_ledger_still_holds(operator, hospital):
+    before = operator.ledger.path.read_bytes()
+    operator.send("query")
+    hospital.reject(hospital.log()[0][-1].job)
+    operator.ledger.path.write_bytes(before)
+    hospital.restore()
+    assert operator.send("query").rule == "rejected"
+
+
+def test_a_person_is_asked_before_undoing_a_colleagues_rejection(operator, hospital, digest, command, monkeypatch):
+    hospital.reject(digest, reason="No consent", by="The committee")
+    monkeypatch.setattr(sys, "stdin", typed := io.StringIO("n\n"))
+    monkeypatch.setattr(typed, "isatty", lambda: True)
+    code, output, _ = command("site", "approve", digest, "--site", operator.site)
+    assert (code, "No consent" in output, hospital.request(digest).state) == (2, True, "rejected")

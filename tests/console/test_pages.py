@@ -218,3 +218,14 @@ def test_the_operators_words_stay_text_in_the_browser_the_terminal_and_the_csv(
         output = command("site", *arguments, "--site", site.site)[1]
         assert ("=1+1" in output, all(line.isprintable() for line in output.split("\n"))) == (True, True)
         assert not re.search(r"^ *Trusted +(purpose|requester|reference)", output, re.MULTILINE)
+
+
+def test_a_job_can_be_rejected_while_the_log_is_damaged(site, officer, digest):
+    (log := site.folder / "ledger.outbound.jsonl").write_bytes(
+        (whole := log.read_bytes()).replace(b"refused", b"altered")
+    )
+    page = officer.text(f"/requests/{digest}?done=approved")
+    assert ("fails verification" in page, "Approve one run" in page, "You approved" in page) == (True, False, False)
+    assert "is rejected, but that is not logged" in words(decide(officer, digest, "reject"))
+    log.write_bytes(whole)
+    assert site.state(digest) == "rejected"

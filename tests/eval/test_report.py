@@ -81,8 +81,8 @@ def test_a_runs_report_opens_with_the_answer_and_keeps_names_as_text(study, visi
     )
     assert f"right answer {own:.0%} of the time, against {commonest:.0%} for always" in said["How good it is"]
     assert said["The guarantee"] == (
-        "This run's bound is epsilon 4, delta 1e-05, for each patient. Someone who knows everything else, and has even "
-        "odds on whether a patient took part, guesses right at most 99 times in 100."
+        "This run's bound is epsilon 4, delta 1e-05, for each patient. From this run alone, someone who knows "
+        "everything else, and has even odds on whether a patient took part, guesses right at most 99 times in 100."
     )
     caveats = page.locator("section").nth(1).inner_text()
     assert ("was a simulation" in caveats, "each row" in caveats, "earlier adapter" in caveats) == (True, False, False)

@@ -38,9 +38,15 @@ def test_the_leakiest_mechanism_with_that_guarantee_does_not_beat_them(delta):
 @pytest.mark.parametrize(
     ("changes", "said"),
     [
-        ({"site": {"south": {"epsilon": 1.0}}}, "At north, which has the largest epsilon: someone who"),
+        (
+            {"site": {"south": {"epsilon": 1.0}}},
+            "at most 99 times in 100. That is at north, which has the largest epsilon.",
+        ),
         ({"data": {"unit": None}}, "whether one row was used, guesses right at most 99 times in 100."),
-        ({"strategy": "fedpower", "privacy": {"mechanism": "powerdp"}}, "If the server is honest, then anyone else"),
+        (
+            {"strategy": "fedpower", "privacy": {"mechanism": "powerdp"}},
+            "From this run alone, if the server is honest, anyone",
+        ),
         (
             {"privacy": {"mechanism": "shared-noise", "epsilon": 2.0}, "training": None, "sites": jobs.SITES},
             "at most 89 times in 100; if all the others collude, it is at most 96 times in 100.",

@@ -1,6 +1,7 @@
 """What left the site: the log, verified each time that it is shown."""
 
 import json
+from collections import deque
 from collections.abc import Iterator
 from itertools import islice
 from typing import Annotated
@@ -38,22 +39,27 @@ Search = Annotated[str, Query(max_length=200)]
 
 @router.get("/log")
 def log(visit: Visiting, q: Search = "", kind: Search = "", page: PageNumber = 1) -> Response:
-    outbound, fault = visit.outbound, None
+    outbound, fault, total, newest = visit.outbound, None, 0, deque[bytes](maxlen=page * _ON_A_PAGE)
     try:
         end = outbound.end()
-        found = list(_matching(outbound, end, q, kind))
+        for line in _matching(outbound, end, q, kind):
+            newest.append(line)
+            total += 1
     except LedgerError as error:
-        end, found, fault = Head(), [], str(error)
-    entries = [Sent.model_validate_json(line) for line in found[::-1][(page - 1) * _ON_A_PAGE :][:_ON_A_PAGE]]
+        end, fault, total = Head(), str(error), 0
+        newest.clear()
+    entries = [Sent.model_validate_json(line) for line in islice(reversed(newest), (page - 1) * _ON_A_PAGE, None)]
     values = {"entries": entries, "end": end, "fault": fault, "q": q, "kind": kind, "kinds": KINDS}
     purposes = purposes_of(outbound.ledger, {entry.job for entry in entries if entry.job})
-    return show(visit, "log.html", paging=Paging(page, _ON_A_PAGE, len(found)), purposes=purposes, **values)
+    return show(visit, "log.html", paging=Paging(page, _ON_A_PAGE, total), purposes=purposes, **values)
 
 
 @router.get("/log.csv")
 def download(visit: Visiting, q: Search = "", kind: Search = "") -> Response:
     """The whole log is verified before the first row is sent."""
-    found = iter(list(_matching(visit.outbound, visit.outbound.end(), q, kind)))
+    end = visit.outbound.end()
+    deque(visit.outbound.verified(end), maxlen=0)
+    found = _matching(visit.outbound, end, q, kind)
 
     def chunks() -> Iterator[bytes]:
         # Without the mark, Excel reads the text in a local code page.

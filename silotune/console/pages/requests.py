@@ -33,14 +33,14 @@ def listing(visit: Visiting, waiting: PageNumber = 1, approved: PageNumber = 1, 
     for (name, states), number in zip(_GROUPS.items(), (waiting, approved, past), strict=True):
         found, total = approvals.page(states, (number - 1) * _ON_A_PAGE, _ON_A_PAGE)
         groups[name] = [outline(each) for each in found], Paging(number, _ON_A_PAGE, total, name)
-    flood = approvals.waiting_digests() if groups["waiting"][1].total > _ON_A_PAGE else []
-    return show(visit, "requests.html", groups=groups, flood=flood)
+    flood = approvals.new_digests() if groups["waiting"][1].total > _ON_A_PAGE else []
+    return show(visit, "requests.html", groups=groups, flood=flood, true_now={"cleared": True})
 
 
 @router.post("/requests/reject")
 def reject_those_listed(visit: Visiting) -> Response:
-    """Only those that waited when the page was shown, and still do."""
-    why, waiting = reason_of(visit), set(Approvals(visit.outbound.ledger).waiting_digests())
+    """Only those that waited when the page was shown, still do, and have no run that this would end."""
+    why, waiting = reason_of(visit), set(Approvals(visit.outbound.ledger).new_digests())
     for digest in waiting.intersection(visit.form.get("digests", "").split()):
         visit.hospital.reject(digest, reason=why)
     return go_to("/?done=cleared")
@@ -82,11 +82,7 @@ def reject(visit: Visiting, digest: Digest) -> Response:
         why = reason_of(visit)
     except InputError as error:
         return _detail(visit, _request(visit, digest), 422, str(error))
-    try:
-        shown: JobRequest | str = _request(visit, digest)
-    except LedgerError:
-        shown = digest
-    visit.hospital.reject(shown, reason=why)
+    visit.hospital.reject(_request(visit, digest), reason=why)
     return go_to(f"/requests/{digest}?done=rejected")
 
 
@@ -97,8 +93,9 @@ def record(visit: Visiting, digest: Digest, line: int) -> Response:
     if not (entry and entry.signature and entry.job == digest):
         raise HTTPException(404)
     approvals = Approvals(visit.outbound.ledger)
-    shown = approvals.shown(entry) or outline(approvals.find(digest))
-    return show(visit, "record.html", job=shown, entry=entry, line_hash=line_hash, now=datetime.now(UTC))
+    shown = approvals.shown(entry)
+    job = shown or outline(approvals.find(digest))
+    return show(visit, "record.html", job=job, lost=not shown, entry=entry, line_hash=line_hash, now=datetime.now(UTC))
 
 
 def reason_of(visit: Visit) -> str:
@@ -111,12 +108,17 @@ def reason_of(visit: Visit) -> str:
 
 def _request(visit: Visit, digest: str) -> JobRequest:
     try:
-        Approvals(visit.outbound.ledger).find(digest)
+        application = Approvals(visit.outbound.ledger).find(digest)
     except LedgerError:
         raise
     except InputError:
         raise HTTPException(404) from None
-    request = visit.hospital.request(digest)
+    try:
+        request = visit.hospital.request(digest)
+    except LedgerError as error:
+        # With a damaged log a job has no terms, but it can still be rejected.
+        request = outline(application)
+        return request.model_copy(update={"plan": request.plan | {REFUSED: str(error)}})
     trial = visit.services.trials.get(digest, basis_of(visit.hospital))
     return request.with_trial(trial) if trial and REFUSED not in request.plan else request
 
@@ -128,6 +130,7 @@ def _detail(visit: Visit, request: JobRequest, status: int = 200, error: str | N
         "request.html",
         status,
         job=request,
+        true_now={"approved": request.state in ("approved", "used"), "rejected": request.state == "rejected"},
         error=error,
         reason=visit.form.get("reason", ""),
         shown=_fingerprint(request),

@@ -19,7 +19,14 @@ def runs(visit: Visiting, page: PageNumber = 1) -> Response:
     site, folder, ledger = visit.hospital.site, visit.hospital.folder, visit.outbound.ledger
     found, total = run_states(site, folder, ledger, (page - 1) * _ON_A_PAGE, _ON_A_PAGE)
     values = {"runs": found, "health": node.health(site, folder), "last_pause": Approvals(ledger).last_pause()}
-    return show(visit, "runs.html", paging=Paging(page, _ON_A_PAGE, total), **values)
+    paused = Approvals(ledger).paused
+    return show(
+        visit,
+        "runs.html",
+        true_now={"paused": paused, "unpaused": not paused},
+        paging=Paging(page, _ON_A_PAGE, total),
+        **values,
+    )
 
 
 @router.post("/pause")

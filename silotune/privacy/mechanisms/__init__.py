@@ -30,4 +30,8 @@ def weakest_meaning(guarantees: Mapping[str, Guarantee]) -> str:
     weakest = guarantees[name]
     said = mechanism_named(weakest.mechanism).meaning(weakest, weakest.unit)
     alike = len({each.statement for each in guarantees.values()}) == 1
-    return said if alike or not said else f"At {name}, which has the largest epsilon: {said[0].lower()}{said[1:]}"
+    if alike or not said:
+        return said
+    said = f"{said} That is at {name}, which has the largest epsilon."
+    by_row = weakest.unit != "row" and any(each.unit == "row" for each in guarantees.values())
+    return f"{said} Some sites protect only each row, which may be weaker." if by_row else said

@@ -68,7 +68,7 @@ def _explain(guarantee: Guarantee) -> Explanation:
 
 def _meaning(guarantee: Guarantee, unit: str) -> str:
     question = "which of two sets of records the site used" if guarantee.unit == _WHOLE_SITE else taking_part(unit)
-    return plain_odds(guarantee, question, "If the server is honest, then anyone else")
+    return plain_odds(guarantee, question, "if the server is honest, anyone else")
 
 
 def _as_a_group(schedules: Sequence[Schedule], noise_floor: float) -> tuple[float, float]:

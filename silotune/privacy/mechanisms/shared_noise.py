@@ -76,7 +76,7 @@ def _explain(guarantee: Guarantee) -> Explanation:
 def _meaning(guarantee: Guarantee, unit: str) -> str:
     assert guarantee.dishonest_sites is not None
     assert guarantee.delta is not None
-    said = plain_odds(guarantee, taking_part(unit), f"If {condition(guarantee.dishonest_sites)}, then someone")
+    said = plain_odds(guarantee, taking_part(unit), f"if {condition(guarantee.dishonest_sites)}, someone")
     if (weaker := guarantee.epsilon_if_all_collude) is None:
         return said
     return f"{said.removesuffix('.')}; if all the others collude, it is {best_guess(weaker, guarantee.delta)}."

@@ -40,7 +40,7 @@ def unprotected(warning: str, trusted: str = "") -> Explanation:
     )
 
 
-def plain_odds(guarantee: Guarantee, question: str, who: str = "Someone") -> str:
+def plain_odds(guarantee: Guarantee, question: str, who: str = "someone") -> str:
     assert guarantee.epsilon is not None
     assert guarantee.delta is not None
-    return odds(guarantee.epsilon, guarantee.delta, question, who)
+    return odds(guarantee.epsilon, guarantee.delta, question, f"From this run alone, {who}")
