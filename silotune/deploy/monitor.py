@@ -61,7 +61,7 @@ class Liveness:
     def overdue(self) -> bool:
         """Whether to restart the worker now. It is true once for each wait."""
         if due := self._clock() >= self._restart_at:
-            self._restart_at = self._clock() + RESTART_AFTER
+            self._restart_at, self._cause = self._clock() + RESTART_AFTER, self._cause or _SILENT
         return due
 
 
@@ -87,9 +87,11 @@ class Monitor:
         finally:
             stop.set()
             thread.join()
-            os.close(self.pipe)
-            self._reports.close()
             self._file.unlink(missing_ok=True)
+
+    def close(self) -> None:
+        os.close(self.pipe)
+        self._reports.close()
 
     def ended(self) -> int | None:
         """Returns the node's id if the worker left it online."""

@@ -3,7 +3,7 @@
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -55,8 +55,12 @@ def start(site: Site, file: Path, log_format: LogFormat, beside: Sequence[Progra
             if name == _WORKER and (node := monitor.ended()) is not None:
                 take_offline(connection, ca, key, node)
 
-        with monitor.watching(partial(supervisor.log, "supervisor"), partial(supervisor.restart, _WORKER)):
-            supervisor.run(ended)
+        with closing(monitor):
+            try:
+                with monitor.watching(partial(supervisor.log, "supervisor"), partial(supervisor.restart, _WORKER)):
+                    supervisor.run(ended)
+            finally:
+                ended(_WORKER)
 
 
 def health(site: Site, folder: Path) -> Health:

@@ -59,7 +59,7 @@ class Supervisor:
     def run(self, ended: Callable[[str], None] = lambda name: None) -> None:
         """Until SIGINT or SIGTERM, or until the programs that run once are done, if there are any.
 
-        `ended` is called each time that a program has ended, for whatever reason.
+        `ended` is called for each program that ends, or is restarted, before then.
         """
         for program in self._programs.values():
             if not shutil.which(needed := program.command[0], path=_path()):
@@ -82,7 +82,6 @@ class Supervisor:
             for name in reversed(self._programs):
                 if name in self._running:
                     self._stop(name)
-                    ended(name)
             for each, handler in signals.items():
                 signal.signal(each, handler)
 

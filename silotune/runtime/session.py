@@ -22,6 +22,7 @@ from flwr.proto.heartbeat_pb2 import SendNodeHeartbeatRequest
 from flwr.proto.message_pb2 import ObjectTree, PushObjectRequest, PushObjectResponse
 from flwr.proto.node_pb2 import Node
 from flwr.supercore.error import FlowerError
+from flwr.supercore.inflatable.inflatable_object import iterate_object_tree
 from flwr.supercore.run import RunNotRunningException
 from flwr.supernode.fleet_http_client import FleetHttpClient
 
@@ -45,8 +46,9 @@ class Session:
         self.client, self._address, self._report = client, address, report
         self.node = Node()
         self._closed = threading.Event()
-        self._ready = self._unanswered = False
-        """The second: the server may be waiting for a reply that will never come."""
+        self._ready = False
+        self._unanswered = False
+        """Whether the server may be waiting for a reply that will never come."""
         self._failing: dict[int, Fault] = {}
         """By thread, for the calls that are being tried again."""
         self._logged: Fault | None = None
@@ -86,29 +88,31 @@ class Session:
             message_object_trees=[tree],
             clientapp_runtime_list=[seconds],
         )
-        response = self.call(self.client.PushMessages, request)
+        response, repeated = self._call(self.client.PushMessages, request)
+        if repeated and not response.objects_to_push:
+            # The server has taken the first announcement, whose answer was lost, and waits for the content. The
+            # SuperLink refuses the second, and accepts the objects that it lacks under no session's name.
+            return {each.object_id for each in iterate_object_tree(tree)}, ""
         return set(response.objects_to_push), response.session_id
 
     def push_object(self, request: PushObjectRequest) -> PushObjectResponse:
         """The SuperLink declines an object that it has already, as it does when only its first answer was lost."""
-        tries = 0
-
-        def push(request: PushObjectRequest) -> PushObjectResponse:
-            nonlocal tries
-            tries += 1
-            return self.client.PushObject(request)
-
-        stored = self.call(push, request).stored or tries > 1
+        response, repeated = self._call(self.client.PushObject, request)
+        stored = response.stored or repeated or not request.session_id
         self._unanswered |= not stored
         return PushObjectResponse(stored=stored)
 
     def call(self, method: Callable[[Asked], Answered], request: Asked) -> Answered:
         """Only the SuperLink's own refusal is final. The supervisor ends a worker whose call never succeeds."""
+        return self._call(method, request)[0]
+
+    def _call(self, method: Callable[[Asked], Answered], request: Asked) -> tuple[Answered, bool]:
+        """The answer, and whether the call had to be repeated."""
         pause = _FIRST_PAUSE
         try:
             while True:
                 try:
-                    return method(request)
+                    return method(request), pause > _FIRST_PAUSE
                 except FAILURES as error:
                     if (status := _refusal(error)) == 403:
                         raise RunNotRunningException from None
