@@ -20,7 +20,8 @@ test-quick: $(INSTALLED)
 	$(PYTEST) $(QUICK)
 
 test-faults: $(INSTALLED)
-	$(BIN)/pytest -m faults
+	@PATH="$$PATH:/usr/sbin"; command -v nginx >/dev/null || { echo "These tests start the real gateway. Install nginx." >&2; exit 1; }
+	$(BIN)/pytest -m faults -rfEs
 
 test-release: $(INSTALLED)
 	$(BIN)/pytest -m release

@@ -28,7 +28,7 @@ from silotune.server_app.jobs import load_job
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests import jobs
-from tests.deploy.cluster import Cluster, until
+from tests.deploy.cluster import NGINX, Cluster, until
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 SITES, UNITS, ADAPTER_SHARE = ("north", "south", "east"), 40, 0.5
@@ -126,6 +126,8 @@ def measure(cluster: Cluster) -> dict[str, dict[str, float]]:
 
 def main() -> None:
     arguments = meters.parser(__doc__, needs_data=False).parse_args()
+    if not NGINX:
+        raise SystemExit("This benchmark starts the real gateway. Install nginx.")
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as folder, Cluster(Path(folder), MODEL) as cluster:
         cases = measure(cluster)

@@ -1,4 +1,5 @@
 # The coordinator. On the host's network, the SuperLink listens on 127.0.0.1 and only the gateway is public.
+# Silotune rewrites this file. Put your own changes in compose.override.yaml, which Compose merges with it.
 services:
   superlink:
     image: ${SILOTUNE_IMAGE:-silotune:0.2.0}
@@ -29,7 +30,8 @@ services:
       exec.secret]
     working_dir: /work
     user: 10001:10001
-    environment: {FLWR_TELEMETRY_ENABLED: '0', FLWR_DISABLE_UPDATE_CHECK: '1', SILOTUNE_RECORDS: records, NO_PROXY: 127.0.0.1}
+    environment: {FLWR_TELEMETRY_ENABLED: '0', FLWR_DISABLE_UPDATE_CHECK: '1', SILOTUNE_RECORDS: records, HF_TOKEN: null,
+      HF_HUB_OFFLINE: null, HF_ENDPOINT: null, HTTPS_PROXY: null, https_proxy: null, NO_PROXY: 127.0.0.1, no_proxy: 127.0.0.1}
     init: true
     cap_drop: [ALL]
     security_opt: ['no-new-privileges:true']

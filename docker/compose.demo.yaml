@@ -31,7 +31,8 @@ services:
       ca.crt, --superexec-auth-secret-file, exec.secret]
     working_dir: /work
     user: 10001:10001
-    environment: {FLWR_TELEMETRY_ENABLED: '0', FLWR_DISABLE_UPDATE_CHECK: '1', SILOTUNE_RECORDS: records, NO_PROXY: 127.0.0.1}
+    environment: {FLWR_TELEMETRY_ENABLED: '0', FLWR_DISABLE_UPDATE_CHECK: '1', SILOTUNE_RECORDS: records, HF_TOKEN: null,
+      HF_HUB_OFFLINE: null, HF_ENDPOINT: null, HTTPS_PROXY: null, https_proxy: null, NO_PROXY: 127.0.0.1, no_proxy: 127.0.0.1}
     init: true
     cap_drop: [ALL]
     security_opt: ['no-new-privileges:true']
@@ -78,7 +79,8 @@ services:
     command: [env, -C, north, silotune, site, start]
     working_dir: /work
     user: 10001:10001
-    environment: {FLWR_TELEMETRY_ENABLED: '0', FLWR_DISABLE_UPDATE_CHECK: '1'}
+    environment: {FLWR_TELEMETRY_ENABLED: '0', FLWR_DISABLE_UPDATE_CHECK: '1', HF_TOKEN: null, HF_HUB_OFFLINE: null,
+      HF_ENDPOINT: null, HTTPS_PROXY: null, https_proxy: null, NO_PROXY: 127.0.0.1, no_proxy: 127.0.0.1}
     init: true
     cap_drop: [ALL]
     security_opt: ['no-new-privileges:true']
@@ -100,7 +102,8 @@ services:
     command: [env, -C, harbour, silotune, site, start]
     working_dir: /work
     user: 10001:10001
-    environment: {FLWR_TELEMETRY_ENABLED: '0', FLWR_DISABLE_UPDATE_CHECK: '1'}
+    environment: {FLWR_TELEMETRY_ENABLED: '0', FLWR_DISABLE_UPDATE_CHECK: '1', HF_TOKEN: null, HF_HUB_OFFLINE: null,
+      HF_ENDPOINT: null, HTTPS_PROXY: null, https_proxy: null, NO_PROXY: 127.0.0.1, no_proxy: 127.0.0.1}
     init: true
     cap_drop: [ALL]
     security_opt: ['no-new-privileges:true']
@@ -122,7 +125,8 @@ services:
     command: [env, -C, valley, silotune, site, start]
     working_dir: /work
     user: 10001:10001
-    environment: {FLWR_TELEMETRY_ENABLED: '0', FLWR_DISABLE_UPDATE_CHECK: '1'}
+    environment: {FLWR_TELEMETRY_ENABLED: '0', FLWR_DISABLE_UPDATE_CHECK: '1', HF_TOKEN: null, HF_HUB_OFFLINE: null,
+      HF_ENDPOINT: null, HTTPS_PROXY: null, https_proxy: null, NO_PROXY: 127.0.0.1, no_proxy: 127.0.0.1}
     init: true
     cap_drop: [ALL]
     security_opt: ['no-new-privileges:true']
@@ -144,7 +148,8 @@ services:
     command: [silotune, federation, demo, .]
     working_dir: /work
     user: 10001:10001
-    environment: {FLWR_TELEMETRY_ENABLED: '0', FLWR_DISABLE_UPDATE_CHECK: '1'}
+    environment: {FLWR_TELEMETRY_ENABLED: '0', FLWR_DISABLE_UPDATE_CHECK: '1', HF_TOKEN: null, HF_HUB_OFFLINE: null,
+      HF_ENDPOINT: null, HTTPS_PROXY: null, https_proxy: null, NO_PROXY: 127.0.0.1, no_proxy: 127.0.0.1}
     init: true
     cap_drop: [ALL]
     security_opt: ['no-new-privileges:true']
@@ -161,7 +166,8 @@ services:
     command: [sh, -c, cd coordinator && silotune federation admit ../*/card.toml && silotune federation submit ../data/job.toml]
     working_dir: /work
     user: 10001:10001
-    environment: {FLWR_TELEMETRY_ENABLED: '0', FLWR_DISABLE_UPDATE_CHECK: '1'}
+    environment: {FLWR_TELEMETRY_ENABLED: '0', FLWR_DISABLE_UPDATE_CHECK: '1', HF_TOKEN: null, HF_HUB_OFFLINE: null,
+      HF_ENDPOINT: null, HTTPS_PROXY: null, https_proxy: null, NO_PROXY: 127.0.0.1, no_proxy: 127.0.0.1}
     init: true
     cap_drop: [ALL]
     security_opt: ['no-new-privileges:true']

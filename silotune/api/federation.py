@@ -10,10 +10,9 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 from cryptography.hazmat.primitives.serialization import load_ssh_public_key
 
-from silotune.deploy import compose
 from silotune.deploy.coordinator import CoordinatorFolder
 from silotune.deploy.submissions import RunState, Submissions
-from silotune.deploy.supervisor import LogFormat, Supervisor, programs_of
+from silotune.deploy.supervisor import LogFormat
 from silotune.errors import InputError
 from silotune.io.files import full_path, load_toml
 from silotune.progress import Watcher, watching
@@ -51,7 +50,7 @@ class Federation:
 
     def up(self, log_format: LogFormat = "text") -> None:
         """Run the compose file's services as local processes, until a signal."""
-        Supervisor(programs_of(self.folder / compose.FILE), log_format).run()
+        self._folder.up(log_format)
 
     def admit(self, card: str | Path) -> str:
         """Let the holder of this card's key connect, as the site that it names. Returns that name."""
@@ -140,9 +139,10 @@ class Federation:
     def run_folder(self, name: str) -> Path:
         return self._folder.server / "runs" / name
 
-    def renew(self) -> None:
-        """New certificates from the same CA, and new files from federation.toml. Restart the services afterwards."""
-        self._folder.renew()
+    def renew(self) -> list[str]:
+        """New certificates from the same CA, and new files from federation.toml. Restart the services afterwards.
+        Returns what else there is to know, in sentences."""
+        return self._folder.renew()
 
     def prune(self) -> int:
         """Remove every message and tensor from the SuperLink's database. Returns the bytes freed."""
@@ -152,7 +152,7 @@ class Federation:
 
     @cached_property
     def _control(self) -> Control:
-        return Control(self._folder.settings.control_port, self._folder.ca)
+        return Control(self._folder.settings.control_port, self._folder.ca, self._folder.is_up)
 
     @cached_property
     def _submissions(self) -> Submissions:

@@ -47,7 +47,11 @@ def demo(folder: NewFolder) -> None:
 @commands.command()
 def up(folder: Folder = _HERE, json_logs: JsonLogs = False) -> None:
     """Run the compose file's services without Docker. Needs nginx."""
-    silotune.Federation(folder).up("json" if json_logs else "text")
+    # `Federation` takes seconds to import, in which other commands could not tell that the services are starting.
+    from silotune.deploy.coordinator import CoordinatorFolder
+    from silotune.io.files import full_path
+
+    CoordinatorFolder(full_path(folder)).up("json" if json_logs else "text")
 
 
 @commands.command()
@@ -204,7 +208,8 @@ def fetch(name: Name, out: Annotated[Path, typer.Option(help="A new folder.")], 
 @commands.command()
 def renew(folder: Folder = _HERE) -> None:
     """Renew the certificates, and rewrite the files that follow from federation.toml."""
-    silotune.Federation(folder).renew()
+    for note in silotune.Federation(folder).renew():
+        print(note)
     print("Renewed. Restart the services. The sites' copies of the CA stay good until their own date.")
 
 

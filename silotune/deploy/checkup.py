@@ -14,6 +14,7 @@ from silotune.data.readers.limits import UNLIMITED
 from silotune.data.readers.table import locate, located, read_table
 from silotune.data.records import to_records, unsound_settings
 from silotune.deploy.certificates import days_left
+from silotune.deploy.gpu import compiler_fault, gpu_fault
 from silotune.deploy.node import connection_of
 from silotune.errors import InputError
 from silotune.io.files import full_path
@@ -23,7 +24,7 @@ from silotune.privacy.budget import lifetime_of
 from silotune.privacy.mechanisms import mechanism_named
 from silotune.privacy.outbound_log import OutboundLog
 from silotune.privacy.secure_sum import pinned
-from silotune.runtime.fleet import connection_fault
+from silotune.runtime.fleet import clock_warning, connection_fault
 from silotune.schema.settings import Training
 from silotune.schema.site import Site
 from silotune.schema.spec import Recipe
@@ -115,11 +116,18 @@ def _data(site: Site, folder: Path, name: str) -> _Said:
 
 
 def _device(site: Site) -> _Said:
+    if site.compute.device.startswith(("auto", "cuda")) and (fault := gpu_fault(torch.version.cuda)):
+        # Only where PyTorch sees no GPU does `auto` fall back on the CPU.
+        if site.compute.device != "auto" or torch.cuda.is_available():
+            raise InputError(fault)
+        yield "warning", fault
     device = choose_device(site.compute)
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "the CPU"
     yield "ok", f"Training runs on {name}, in {str(choose_dtype(site.compute, device)).removeprefix('torch.')}."
-    if device.type == "cpu" and site.compute.device == "auto" and shutil.which("nvidia-smi"):
-        yield "warning", "There is an NVIDIA driver, and PyTorch sees no GPU. Install its CUDA build."
+    if device.type == "cuda" and (fault := compiler_fault()):
+        yield "warning", fault
+    if device.type == "cpu" and site.compute.device == "auto" and not fault and shutil.which("nvidia-smi"):
+        yield "warning", "PyTorch sees no GPU. Check that `nvidia-smi` lists one, and CUDA_VISIBLE_DEVICES."
 
 
 def _model(site: Site, folder: Path, name: str) -> _Said:
@@ -137,5 +145,7 @@ def _connection(site: Site, file: Path) -> _Said:
     if fault := connection_fault(connection, ca, keys.node_key(full_path(site.keys, file.parent))):
         raise InputError(fault)
     yield "ok", f"{connection.address} answers, and knows this site's key."
+    if warning := clock_warning(connection, ca):
+        yield "warning", warning
     if (days := days_left(ca.read_bytes())) < _FEW_DAYS:
         yield "warning", f"{ca} expires in {days} days. Ask the operator for the renewed one."

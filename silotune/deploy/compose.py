@@ -1,7 +1,10 @@
 """The compose files. Each service works in its own folder, so its command also runs outside a container."""
 
 import os
+import pwd
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,30 +12,66 @@ import yaml
 
 from silotune import __version__
 from silotune.deploy.certificates import CA, CERTIFICATE, KEY
+from silotune.errors import InputError
+from silotune.io.atomic import write_atomically
 from silotune.schema.deployment import RECORDS, Coordinator, split_address
 
-FILE, WORK = "compose.yaml", "/work"
+FILE, OVERRIDE = "compose.yaml", "compose.override.yaml"
+WORK, HOME = "/work", "/tmp"
+"""In the image."""
 SECRET, DATABASE = "exec.secret", "state.db"
-IMAGE_USER = (10001, 10001)
 DEMO = Coordinator(address="127.0.0.1:8443", listen="127.0.0.1:8443")
 DEMO_SITES = ("north", "harbour", "valley")
 
 Service = dict[str, Any]
-User = tuple[int, int]
 
 _MODELS = "models:/cache"
+_REWRITTEN = f"Silotune rewrites this file. Put your own changes in {OVERRIDE}, which Compose merges with it."
+# Compose takes a variable with no value from the shell or from .env, and otherwise leaves it unset.
+_FROM_HOST = dict.fromkeys(
+    ("HF_TOKEN", "HF_HUB_OFFLINE", "HF_ENDPOINT", "HTTPS_PROXY", "https_proxy", "NO_PROXY", "no_proxy")
+)
+_LOOPBACK = dict.fromkeys(("NO_PROXY", "no_proxy"), "127.0.0.1")
 
 
-def service_user() -> User:
-    """Secrets have mode 0600, so a service runs as their owner, who is never root."""
-    return IMAGE_USER if os.geteuid() == 0 else (os.geteuid(), os.getegid())
+@dataclass(frozen=True)
+class User:
+    uid: int
+    gid: int
+    groups: tuple[int, ...] = ()
+    """The supplementary ones, which Docker would drop."""
+    home: str | None = None
+    """On the host."""
+
+
+IMAGE_USER = User(10001, 10001)
+
+
+@dataclass(frozen=True, order=True)
+class Mount:
+    target: str
+    source: str
+    """Absolute, or from the compose file's folder."""
+    read_only: bool = True
+
+
+def user_for(secret: Path) -> User:
+    """Secrets have mode 0600, so a service runs as their owner, whoever asks. Root's are for `hand_over`."""
+    owner = secret.stat()
+    if owner.st_uid in (0, IMAGE_USER.uid):
+        return IMAGE_USER
+    groups, home = set(os.getgroups() if owner.st_uid == os.geteuid() else ()), None
+    with suppress(KeyError):  # An id need not have an account.
+        account = pwd.getpwuid(owner.st_uid)
+        groups, home = groups | {*os.getgrouplist(account.pw_name, account.pw_gid)}, account.pw_dir
+    return User(owner.st_uid, owner.st_gid, tuple(sorted(groups - {owner.st_gid})), home)
 
 
 def hand_over(folder: Path) -> None:
     """Give what root has made to the services' user."""
     if os.geteuid() == 0:
         for path in (folder, *folder.rglob("*")):
-            os.chown(path, *IMAGE_USER, follow_symlinks=False)
+            os.chown(path, IMAGE_USER.uid, IMAGE_USER.gid, follow_symlinks=False)
 
 
 def coordinator_file(coordinator: Coordinator, user: User) -> str:
@@ -40,19 +79,27 @@ def coordinator_file(coordinator: Coordinator, user: User) -> str:
     for name, service in services.items():
         service["volumes"] = [f"./{name}:{WORK}", *service.get("volumes", ())]
     note = "The coordinator. On the host's network, the SuperLink listens on 127.0.0.1 and only the gateway is public."
-    return _document(note, services)
+    return _document([note, _REWRITTEN], services)
 
 
-def hospital_file(user: User, read_only: Sequence[Path], gpu: bool, writable: Sequence[Path] = ()) -> str:
-    """The folders are those outside the site's own: of its data and models, and of its ledger and log."""
-    outside = {str(folder).replace("$", "$$"): folder in read_only for folder in (*read_only, *writable)}
-    mounts = [{"type": "bind", "source": at, "target": at, "read_only": fixed} for at, fixed in outside.items()]
-    site = _site_service(user) | {"volumes": [f".:{WORK}:ro", f"./state:{WORK}/state", _MODELS, *mounts]}
+def hospital_file(user: User, mounts: Sequence[Mount], gpu: bool) -> str:
+    binds = [
+        {
+            "type": "bind",
+            "source": mount.source.replace("$", "$$"),
+            "target": mount.target.replace("$", "$$"),
+            "read_only": mount.read_only,
+            # Otherwise Docker may make a folder, owned by root, where a file is missing.
+            "bind": {"create_host_path": False},
+        }
+        for mount in mounts
+    ]
+    site = _site_service(user) | {"volumes": [*binds, _MODELS]}
     if gpu:
         devices = [{"driver": "nvidia", "count": 1, "capabilities": ["gpu"]}]
         site["deploy"] = {"resources": {"reservations": {"devices": devices}}}
     note = "A hospital. It listens on no port. The ledger is in ./state, which `docker compose down -v` leaves alone."
-    return _document(note, {"site": site})
+    return _document([note, _REWRITTEN], {"site": site})
 
 
 def demo_file() -> str:
@@ -73,7 +120,40 @@ def demo_file() -> str:
     services["operator"]["depends_on"] = prepared | {"superlink": {"condition": "service_healthy"}}
     for service in services.values():
         service |= {"network_mode": "host", "volumes": [f"demo:{WORK}", _MODELS]}
-    return _document("A whole federation on one machine, with three synthetic clinics.", services, ["demo"])
+    for name in ("setup", "operator", *DEMO_SITES):
+        services[name]["environment"] |= _FROM_HOST | _LOOPBACK
+    return _document(["A whole federation on one machine, with three synthetic clinics."], services, ["demo"])
+
+
+def reserves_gpu(folder: Path) -> bool | None:
+    """Whether the site's compose file does, or None if there is none to read."""
+    site = _services_in(folder / FILE).get("site")
+    return None if site is None else "deploy" in site
+
+
+def keep_added_mounts(folder: Path, new: str) -> str | None:
+    """Before the compose file is replaced, move the mounts that were added by hand to the override file, and say so."""
+    before, override = _services_in(folder / FILE), _services_in(folder / OVERRIDE)
+    added = {}
+    for name, service in yaml.safe_load(new)["services"].items():
+        known = [*service["volumes"], *(override.get(name, {}).get("volumes") or ())]
+        if mounts := [mount for mount in before.get(name, {}).get("volumes") or () if mount not in known]:
+            added[name] = {"volumes": mounts}
+    if not added:
+        return None
+    said = f"mounts that were added to {' and '.join(added)} in {folder / FILE}"
+    if (folder / OVERRIDE).exists():
+        raise InputError(f"The {said} would be lost. Move them to {OVERRIDE}, and try again.")
+    write_atomically(folder / OVERRIDE, yaml.safe_dump({"services": added}, sort_keys=False).encode())
+    return f"The {said} are now in {OVERRIDE}, which is never rewritten."
+
+
+def _services_in(file: Path) -> dict[str, Service]:
+    """A file that is missing or damaged has none."""
+    try:
+        return {name: {**service} for name, service in yaml.safe_load(file.read_bytes())["services"].items()}
+    except (OSError, yaml.YAMLError, LookupError, TypeError, AttributeError):
+        return {}
 
 
 def _coordinator_services(coordinator: Coordinator, user: User) -> dict[str, Service]:
@@ -94,7 +174,7 @@ def _coordinator_services(coordinator: Coordinator, user: User) -> dict[str, Ser
         "serverapp": _service(user, serverapp, link_is_up) | {"volumes": [_MODELS]},
         "gateway": _service(user, ["nginx", "-p", ".", "-c", "nginx.conf", "-e", "stderr"], gateway_is_up),
     }
-    services["serverapp"]["environment"] |= {RECORDS: "records", "NO_PROXY": "127.0.0.1"}
+    services["serverapp"]["environment"] |= {RECORDS: "records"} | _FROM_HOST | _LOOPBACK
     for name, service in services.items():
         service["network_mode"] = "host"
         if name != "superlink":
@@ -103,7 +183,9 @@ def _coordinator_services(coordinator: Coordinator, user: User) -> dict[str, Ser
 
 
 def _site_service(user: User) -> Service:
-    return _service(user, ["silotune", "site", "start"], ["silotune", "site", "status"])
+    service = _service(user, ["silotune", "site", "start"], ["silotune", "site", "status"])
+    service["environment"] |= _FROM_HOST
+    return service
 
 
 def _service(user: User, command: list[str], health: list[str]) -> Service:
@@ -112,7 +194,8 @@ def _service(user: User, command: list[str], health: list[str]) -> Service:
         "pull_policy": "never",
         "command": command,
         "working_dir": WORK,
-        "user": f"{user[0]}:{user[1]}",
+        "user": f"{user.uid}:{user.gid}",
+        **({"group_add": [str(group) for group in user.groups]} if user.groups else {}),
         "environment": {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"},
         "init": True,
         "cap_drop": ["ALL"],
@@ -131,6 +214,7 @@ class _Plain(yaml.SafeDumper):
         return True
 
 
-def _document(note: str, services: dict[str, Service], volumes: Sequence[str] = ()) -> str:
+def _document(notes: Sequence[str], services: dict[str, Service], volumes: Sequence[str] = ()) -> str:
     document = {"services": services, "volumes": {name: {} for name in (*volumes, "models")}}
-    return f"# {note}\n{yaml.dump(document, Dumper=_Plain, sort_keys=False, default_flow_style=None, width=110)}"
+    text = yaml.dump(document, Dumper=_Plain, sort_keys=False, default_flow_style=None, width=110)
+    return "".join(f"# {note}\n" for note in notes) + text

@@ -20,9 +20,10 @@ FLEET_CALLS = (
 
 def nginx_conf(coordinator: Coordinator) -> str:
     upstream = f"https://127.0.0.1:{coordinator.control_port}"
+    extras = {"send-node-heartbeat": " proxy_intercept_errors on; error_page 500 = @again;"}
     calls = "\n".join(
-        f"        location = {path} {{ limit_except POST {{ deny all; }} proxy_pass {upstream}{path}?; }}"
-        for path in (f"/v1/fleet/{call}" for call in FLEET_CALLS)
+        f"        location = {path} {{ limit_except POST {{ deny all; }} proxy_pass {upstream}{path}?;{extra} }}"
+        for path, extra in ((f"/v1/fleet/{call}", extras.get(call, "")) for call in FLEET_CALLS)
     )
     scratch = "\n".join(f"    {kind}_temp_path tmp;" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
     return f"""\
@@ -55,6 +56,8 @@ http {{
 
         # Each call is matched whole and passed on under a fixed path, so no spelling of a path reaches anything else.
 {calls}
+        # A stock SuperNode repeats a heartbeat after a 503. After a 500 it never sends another.
+        location @again {{ return 503; }}
         location = /health {{ return 204; }}
         location / {{ return 404; }}
     }}

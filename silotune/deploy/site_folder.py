@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from pydantic import ValidationError
 
 from silotune.deploy import compose
 from silotune.deploy.certificates import CA, days_left
+from silotune.deploy.mounts import mounts_of
 from silotune.errors import InputError
 from silotune.io.atomic import write_atomically
 from silotune.io.files import apply_overrides, describe, full_path, load_toml, save_toml
@@ -65,7 +67,9 @@ def complete(site: Site, folder: Path) -> None:
         return
     write_card(site, folder)
     if not (folder / compose.FILE).exists():
-        write_compose(site, folder, gpu=shutil.which("nvidia-smi") is not None)
+        # A site that no container could hold still runs without one. `site compose` says what is in the way.
+        with suppress(InputError):
+            write_compose(site, folder)
     for place in filter(Path.exists, (folder / STATE, held)):
         compose.hand_over(place)
 
@@ -81,16 +85,14 @@ def write_card(site: Site, folder: Path) -> Card:
     return card
 
 
-def write_compose(site: Site, folder: Path, *, gpu: bool) -> Path:
-    files = [file for each in site.datasets.values() for file in (each.train, each.test) if file]
-    files += [each.join.file for each in site.datasets.values() if each.join]
-    # A file's whole folder is mounted, so that next month's export can take its place.
-    places = [path if (path := Path(file)).is_dir() else path.parent for file in files]
-    places += map(Path, [*site.policy.models, *site.model_folders.values(), *site.scorer_paths.values(), site.keys])
-    places += [Path(site.connection.ca)] if site.connection else []
-    written = {Path(site.adapters), *(Path(file).parent for file in (site.ledger, site.log) if file)}
-    read_only, writable = (sorted(filter(Path.is_absolute, each)) for each in ({*places} - written, written))
-    text = compose.hospital_file(compose.service_user(), read_only, gpu, writable)
+def write_compose(site: Site, folder: Path, *, gpu: bool | None = None) -> Path:
+    """Without `gpu`, the file keeps what it reserves, and a first one reserves a GPU where there is a driver."""
+    if not (key := full_path(site.keys, folder) / keys.NODE).exists():
+        raise InputError(f"{key} is missing, and the container runs as its owner. Restore it, or run `site rekey`.")
+    gpu = compose.reserves_gpu(folder) if gpu is None else gpu
+    gpu = shutil.which("nvidia-smi") is not None if gpu is None else gpu
+    user = compose.user_for(key)
+    text = compose.hospital_file(user, mounts_of(site, folder, user), gpu)
     write_atomically(folder / compose.FILE, text.encode())
     return folder / compose.FILE
 

@@ -23,7 +23,8 @@ from silotune.io.logs import printable
 Asked = TypeVar("Asked")
 Answered = TypeVar("Answered")
 
-_TO_START = 20.0
+_TO_START, _MOST_TO_START = 20.0, 600.0
+"""Seconds to wait for a SuperLink of which nothing is known, and for one that is known to be starting."""
 
 
 class UnreachableError(RunError):
@@ -48,8 +49,8 @@ class FlowerRun:
 
 
 class Control:
-    def __init__(self, port: int, ca: Path) -> None:
-        self._address = f"127.0.0.1:{port}"
+    def __init__(self, port: int, ca: Path, starting: Callable[[], bool] = lambda: False) -> None:
+        self._address, self._starting = f"127.0.0.1:{port}", starting
         self._client = ControlHttpClient(f"https://{self._address}")
         self._client.close()
         # A proxy in the environment is for the outside world.
@@ -88,7 +89,7 @@ class Control:
 
     def _call(self, method: Callable[[Asked], Answered], request: Asked) -> Answered:
         """Only a connection that was never made is tried again, since a call may have taken effect."""
-        deadline = time.monotonic() + _TO_START
+        began = time.monotonic()
         while True:
             try:
                 return method(request)
@@ -100,10 +101,11 @@ class Control:
                         f"The certificate at {self._address} has expired, or is another federation's. Run "
                         "`silotune federation renew`, or check `control_port`."
                     ) from None
-                if time.monotonic() > deadline or not isinstance(error, httpx.ConnectError):
+                patience = _MOST_TO_START if self._starting() else _TO_START
+                if time.monotonic() - began > patience or not isinstance(error, httpx.ConnectError):
                     raise UnreachableError(
                         f"No SuperLink answers at {self._address}. Start it on this host, with `docker compose up -d` "
-                        "or `silotune federation up`."
+                        "or `silotune federation up`. If you have, its log says what is wrong."
                     ) from None
                 time.sleep(0.5)
 

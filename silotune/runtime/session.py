@@ -72,14 +72,14 @@ class Session:
     def receive(self) -> tuple[Message, ObjectTree] | None:
         response = self.call(self._pull, api.PullMessagesRequest(node=self.node))
         unanswered, self._unanswered = self._unanswered, False
+        if unanswered and not response.messages_list:
+            self._rejoin()
         if not self._ready:
             self._ready = True
             self._heartbeat()
-        if response.messages_list:
-            return message_from_proto(response.messages_list[0]), response.message_object_trees[0]
-        if unanswered:
-            self._rejoin()
-        return None
+        if not response.messages_list:
+            return None
+        return message_from_proto(response.messages_list[0]), response.message_object_trees[0]
 
     def send(self, message: Message, tree: ObjectTree, seconds: float) -> tuple[set[str], str]:
         request = api.PushMessagesRequest(
@@ -158,7 +158,8 @@ class Session:
         with suppress(httpx.HTTPStatusError):  # It is offline already.
             self.call(self.client.DeactivateNode, api.DeactivateNodeRequest(node_id=self.node.node_id))
         self._unanswered = False
-        self._heartbeat()
+        while not self._heartbeat() and not self._closed.wait(1):
+            pass
 
     def _beat(self) -> None:
         pause = _BEAT

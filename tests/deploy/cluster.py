@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from silotune import Federation, Hospital
+from silotune.deploy.coordinator import CoordinatorFolder
 from silotune.deploy.site_folder import CARD
 from silotune.io.files import load_toml
 from silotune.schema.deployment import Card
@@ -37,6 +38,7 @@ def until(condition, timeout=240):
 
 class Cluster:
     def __init__(self, root, model):
+        assert NGINX, "A real federation needs its gateway. Install nginx."
         self.root, self.model, self.sites, self.processes = root, model, {}, {}
         self.address = f"127.0.0.1:{free_port()}"
         self.control_port = free_port()
@@ -55,6 +57,9 @@ class Cluster:
 
     def up(self):
         self.spawn("coordinator", "silotune", "federation", "up", "--dir", self.federation.folder, "--json-logs")
+        process, folder = self.processes["coordinator"], CoordinatorFolder(self.federation.folder)
+        until(lambda: folder.is_up() or process.poll() is not None)
+        assert process.poll() is None, self.log("coordinator")
 
     def add_site(self, name, *overrides, patients=40, admit=True, **options):
         folder = self.root / name

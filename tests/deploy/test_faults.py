@@ -13,10 +13,10 @@ import safetensors.numpy
 import silotune
 from silotune.privacy.ledger import count_charges
 from silotune.privacy.outbound_log import OutboundLog
-from tests.deploy.cluster import NGINX, Cluster, free_port, until
+from tests.deploy.cluster import Cluster, free_port, until
 from tests.privacy.independent import epsilon_between
 
-pytestmark = [pytest.mark.faults, pytest.mark.skipif(not NGINX, reason="nginx is not installed")]
+pytestmark = pytest.mark.faults
 
 NAMES = ("north", "south", "east", "west")
 POLICY = (
@@ -282,4 +282,4 @@ def test_a_site_works_through_a_proxy_and_with_no_hub(tmp_path, model_of, monkey
         assert f"CONNECT {cluster.address}" in cluster.log("proxy")
         cluster.stop("north")
         cluster.stop("proxy")
-        assert "Cannot reach" in list(site.check())[-1].text
+        assert "cannot reach" in list(site.check())[-1].text

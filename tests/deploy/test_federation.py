@@ -2,23 +2,30 @@
 
 import http.client
 import json
+import re
 import shutil
 import ssl
 import subprocess
+import time
 import tomllib
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from datetime import UTC, datetime, timedelta
 
 import numpy as np
 import pytest
 import safetensors.numpy
 import yaml
 from flwr.proto.control_pb2 import ListNodesRequest
+from flwr.supernode import node_auth_http_interceptor as signing
 
 import silotune
 from silotune.deploy.gateway import FLEET_CALLS
+from silotune.deploy.node import health
 from silotune.privacy.keys import node_key
-from silotune.runtime.fleet import connection_fault
+from silotune.runtime.fleet import clock_warning, connection_fault
 from tests.deploy.cluster import BIN, NGINX, Cluster, until
+from tests.deploy.proxy import LOSE, FaultyProxy
 
 pytestmark = pytest.mark.skipif(not NGINX, reason="nginx is not installed")
 
@@ -180,3 +187,54 @@ def test_the_health_checks_pass_and_site_check_finds_nothing(running, command):
         subprocess.run(service["healthcheck"]["test"][1:], cwd=running.federation.folder / name, check=True)
     code, output, _ = command("site", "check", "--site", running.sites["north"].file)
     assert (code, "problem" in output, "knows this site's key" in output) == (0, False, True)
+
+
+@pytest.fixture
+def proxy(running):
+    with FaultyProxy(running.federation.folder / "gateway", running.address) as proxy:
+        yield proxy
+
+
+@pytest.mark.parametrize(
+    ("lead", "words"),
+    [(0, None), (-200, None), (60, r"about (59|6\d) s ahead.* 5 s"), (-400, r"behind.* 305 s")],
+)
+def test_a_clock_that_the_superlink_rejects_is_named(running, proxy, monkeypatch, lead, words):
+    site = running.sites["north"]
+    connection = site.site.connection.model_copy(update={"address": proxy.address})
+    # The signature's time is wrong by `lead`, and so is the difference from the answer's date.
+    monkeypatch.setattr(signing, "now", lambda: datetime.now(UTC) + timedelta(seconds=lead))
+    proxy.clock_offset = -lead
+    found = connection_fault(connection, site.folder / "ca.crt", node_key(site.folder / "keys"))
+    warning = clock_warning(connection, site.folder / "ca.crt")
+    assert all(re.search(words, each) if words else each is None for each in (found, warning))
+
+
+def test_a_run_loses_nothing_when_every_call_fails_twice_before_it_works(running, proxy):
+    """First with a 500, and then after it has taken effect."""
+    site, tries = running.add_site("west", f"connection.address={proxy.address}"), Counter()
+
+    def before(call):
+        tries[call] += 1
+        return 500 if tries[call] == 1 else None
+
+    def after(call, answer):
+        if call not in again or tries[call, "answered"]:
+            return None
+        tries[call, "answered"] = 1
+        # Long enough for the server to take the reply's announcement, after which the SuperLink refuses a second.
+        time.sleep(3 * (call == "push-messages"))
+        return LOSE
+
+    proxy.before = before
+    again = {"send-node-heartbeat", "pull-object", "confirm-message-received", "push-messages", "push-object"}
+    proxy.after = after
+    running.start("west")
+    until(lambda: health(site.site, site.folder).state == "online")
+    summary = running.federation.follow(running.federation.submit(running.job(["west"])))
+    assert (summary.rounds, summary.undelivered, running.steps_charged("west")) == (2, [], 4)
+    assert proxy.failed == dict.fromkeys(again, 2) | {"activate-node": 1, "pull-messages": 1, "deactivate-node": 1}
+    assert running.log("west").count("Started worker") == 1
+    proxy.mend()
+    running.stop("west")
+    assert (health(site.site, site.folder).state, running.online()) == ("stopped", {"north"})

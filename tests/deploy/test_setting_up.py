@@ -36,8 +36,13 @@ def test_a_new_site_is_strict_and_every_secret_is_private(init, tmp_path, model_
     assert len(secrets) == 8
     assert {path.stat().st_mode & 0o777 for path in secrets} == {0o600}
     assert not {path.name for path in secrets} & {"card.toml", "invitation.toml"}
-    service = yaml.safe_load((tmp_path / "north/compose.yaml").read_text())["services"]["site"]
-    assert {"type": "bind", "source": str(tmp_path), "target": str(tmp_path), "read_only": True} in service["volumes"]
+    volumes = yaml.safe_load((tmp_path / "north/compose.yaml").read_text())["services"]["site"]["volumes"]
+    assert {each["source"]: each["read_only"] for each in volumes if isinstance(each, dict)} == {
+        ".": True,
+        "./state": False,
+        f"{tmp_path}/notes $$1.csv": True,
+        model_of("bert"): True,
+    }
 
 
 def test_a_log_on_another_disk_and_a_local_model_are_mounted(init, tmp_path, model_of):
@@ -65,7 +70,7 @@ def test_init_replaces_nothing_and_leaves_nothing_after_a_mistake(init, command,
     init()
     key = (tmp_path / "north/keys/node.key").read_bytes()
     assert (init()[0], (tmp_path / "north/keys/node.key").read_bytes()) == (2, key)
-    assert command("federation", "init", "fed", "--address", "localhost:1")[0] == 2
+    assert command("federation", "init", "fed", "--address", "localhost:8443")[0] == 2
 
 
 @pytest.mark.parametrize("address", ["host", "https://host:1", "host:0", "host:1; root /", "host:8000", "a b:1"])
@@ -79,7 +84,7 @@ def test_check_says_what_to_mend(init, command, tmp_path):
     code, output, _ = command("site", "check", "--site", "north")
     problems = "\n".join(line for line in output.splitlines() if line.startswith("problem"))
     assert code == 2
-    for words in ("chmod 600", "notes", "cuda:9", "Cannot reach 127.0.0.1"):
+    for words in ("chmod 600", "notes", "cuda:9", "cannot reach 127.0.0.1"):
         assert words in problems
     assert command("site", "status", "--site", "north")[0] == 1
 
