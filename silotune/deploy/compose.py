@@ -67,11 +67,11 @@ def user_for(secret: Path) -> User:
     return User(owner.st_uid, owner.st_gid, tuple(sorted(groups - {owner.st_gid})), home)
 
 
-def hand_over(folder: Path) -> None:
+def hand_over(folder: Path, user: User = IMAGE_USER) -> None:
     """Give what root has made to the services' user."""
     if os.geteuid() == 0:
         for path in (folder, *folder.rglob("*")):
-            os.chown(path, IMAGE_USER.uid, IMAGE_USER.gid, follow_symlinks=False)
+            os.chown(path, user.uid, user.gid, follow_symlinks=False)
 
 
 def coordinator_file(coordinator: Coordinator, user: User) -> str:

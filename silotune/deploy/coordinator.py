@@ -94,6 +94,9 @@ class CoordinatorFolder:
 
     def is_up(self) -> bool:
         """Whether `up` is running the services, which may still be starting. `docker compose up` waits by itself."""
+        # Trying the lock would make the file, perhaps as a user whose files `up` cannot open.
+        if not self._up.exists():
+            return False
         try:
             with FileLock(self._up, timeout=0):
                 return False

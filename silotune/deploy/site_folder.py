@@ -70,8 +70,13 @@ def complete(site: Site, folder: Path) -> None:
         # A site that no container could hold still runs without one. `site compose` says what is in the way.
         with suppress(InputError):
             write_compose(site, folder)
+    _hand_over(site, folder)
+
+
+def _hand_over(site: Site, folder: Path) -> None:
+    held = full_path(site.keys, folder)
     for place in filter(Path.exists, (folder / STATE, held)):
-        compose.hand_over(place)
+        compose.hand_over(place, compose.user_for(held / keys.NODE))
 
 
 def write_card(site: Site, folder: Path) -> Card:
@@ -94,6 +99,8 @@ def write_compose(site: Site, folder: Path, *, gpu: bool | None = None) -> Path:
     user = compose.user_for(key)
     text = compose.hospital_file(user, mounts_of(site, folder, user), gpu)
     write_atomically(folder / compose.FILE, text.encode())
+    if key.stat().st_uid == 0:
+        _hand_over(site, folder)
     return folder / compose.FILE
 
 

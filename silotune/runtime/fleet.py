@@ -125,4 +125,10 @@ def _http(connection: Connection, ca: Path, timeout: float) -> httpx.Client:
         trusted = ssl.create_default_context(cafile=ca)
     except OSError:
         raise InputError(f"{ca} is missing or no certificate, so copy it from the operator's invitation.") from None
-    return httpx.Client(verify=trusted, timeout=timeout, proxy=connection.proxy)
+    try:
+        return httpx.Client(verify=trusted, timeout=timeout, proxy=connection.proxy)
+    except (ValueError, ImportError, httpx.InvalidURL):
+        # The library's own message would show a password.
+        raise InputError(
+            "The proxy in `connection.proxy` or HTTPS_PROXY is not of the form http://HOST:PORT."
+        ) from None

@@ -121,6 +121,10 @@ def test_under_sudo_the_service_is_the_keys_owner_with_their_groups_and_home(fol
     found = service(folder)
     assert (found["user"], found["group_add"]) == (f"{owner.pw_uid}:{owner.pw_gid}", [str(group)])
     assert found["volumes"][0]["source"] == f"{owner.pw_dir}/notes.csv"
+    # No service runs as root, so root's own keys go to the image's user.
+    os.chown(folder / "keys/node.key", 0, 0)
+    site_folder.write_compose(site_with(), folder)
+    assert (service(folder)["user"], (folder / "keys/node.key").stat().st_uid) == ("10001:10001", 10001)
 
 
 @pytest.fixture

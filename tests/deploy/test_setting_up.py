@@ -10,6 +10,8 @@ import yaml
 
 import silotune
 from silotune.deploy.supervisor import Program, Supervisor
+from silotune.privacy.keys import node_key
+from silotune.runtime.fleet import connection_fault
 from tests import jobs
 from tests.deploy.cluster import free_port
 
@@ -87,6 +89,16 @@ def test_check_says_what_to_mend(init, command, tmp_path):
     for words in ("chmod 600", "notes", "cuda:9", "cannot reach 127.0.0.1"):
         assert words in problems
     assert command("site", "status", "--site", "north")[0] == 1
+
+
+def test_a_proxy_that_cannot_be_used_is_named_without_its_password(init, tmp_path, monkeypatch):
+    init()
+    monkeypatch.setenv("https_proxy", "ftp://user:hush@127.0.0.1:1")
+    for name in ("NO_PROXY", "no_proxy"):
+        monkeypatch.delenv(name, raising=False)
+    folder = tmp_path / "north"
+    fault = connection_fault(silotune.Hospital(folder).site.connection, folder / "ca.crt", node_key(folder / "keys"))
+    assert ("HTTPS_PROXY" in fault, "hush" in fault) == (True, False)
 
 
 def test_the_compose_files_are_those_of_the_code_and_none_runs_as_root():
