@@ -120,7 +120,12 @@ class Hospital:
             self.site, self.file, log_format, [Program("console", command, self.folder)] * bool(self.site.console)
         )
 
+    def health(self) -> node.Health:
+        """Whether the site is stopped, connecting, online or offline, and why. It makes no connection."""
+        return node.health(self.site, self.folder)
+
     def is_running(self) -> bool:
+        """Whether it is online."""
         return node.is_running(self.site, self.folder)
 
     @model_lock()
@@ -255,7 +260,8 @@ class Hospital:
             keys.make_node_key(held)
         return site_folder.write_card(self.site, self.folder)
 
-    def write_compose(self, *, gpu: bool) -> Path:
+    def write_compose(self, *, gpu: bool | None = None) -> Path:
+        """Without `gpu`, the file keeps what it reserves."""
         return site_folder.write_compose(self.site, self.folder, gpu=gpu)
 
     def _results(self, kind: Literal["evaluations", "audits"], adapter: Path) -> Path:

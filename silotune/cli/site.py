@@ -81,10 +81,13 @@ def start(site: SiteFile = HERE, json_logs: JsonLogs = False) -> None:
 
 @commands.command()
 def status(site: SiteFile = HERE) -> None:
-    """Exit with 0 if the site's worker is running."""
-    if not silotune.Hospital(site).is_running():
-        raise RunError("The site is not running, or its processes keep ending. Read its log, or start it.")
-    print("The site is running.")
+    """Exit with 0 if the site is online: the coordinator acknowledges it, and it is ready for a job."""
+    found = silotune.Hospital(site).health()
+    if found.state == "offline":
+        raise RunError(f"The site is offline, and keeps trying. {found.detail} `silotune site check` may say more.")
+    if found.state != "online":
+        raise RunError(found.detail)
+    print(found.detail)
 
 
 @commands.command()
@@ -233,9 +236,12 @@ def rekey(
 
 @commands.command()
 def compose(
-    gpu: Annotated[bool, typer.Option("--gpu", help="Reserve an NVIDIA GPU.")] = False, site: SiteFile = HERE
+    gpu: Annotated[
+        bool | None, typer.Option("--gpu/--no-gpu", help="Reserve an NVIDIA GPU, or none. Default: as before.")
+    ] = None,
+    site: SiteFile = HERE,
 ) -> None:
-    """Rewrite compose.yaml, after an upgrade or a change of the site's folders."""
+    """Rewrite compose.yaml, after an upgrade or a change of the site's paths."""
     print(f"Wrote {silotune.Hospital(site).write_compose(gpu=gpu)}.")
 
 

@@ -82,7 +82,7 @@ def coordinator_file(coordinator: Coordinator, user: User) -> str:
     return _document([note, _REWRITTEN], services)
 
 
-def hospital_file(user: User, mounts: Sequence[Mount], gpu: bool) -> str:
+def hospital_file(user: User, mounts: Sequence[Mount], gpu: bool, console: bool = False) -> str:
     binds = [
         {
             "type": "bind",
@@ -98,7 +98,11 @@ def hospital_file(user: User, mounts: Sequence[Mount], gpu: bool) -> str:
     if gpu:
         devices = [{"driver": "nvidia", "count": 1, "capabilities": ["gpu"]}]
         site["deploy"] = {"resources": {"reservations": {"devices": devices}}}
-    note = "A hospital. It listens on no port. The ledger is in ./state, which `docker compose down -v` leaves alone."
+    if console:
+        # A container's own loopback cannot be reached, and a published port would have to listen on all addresses.
+        site["network_mode"] = "host"
+    ports = "It listens only for its console." if console else "It listens on no port."
+    note = f"A hospital. {ports} The ledger is in ./state, which `docker compose down -v` leaves alone."
     return _document([note, _REWRITTEN], {"site": site})
 
 

@@ -33,6 +33,8 @@ def _files(site: Site) -> Iterator[str]:
     yield site.keys
     if site.connection:
         yield site.connection.ca
+    if site.console:
+        yield from filter(None, (site.console.certificate, site.console.key))
     for each in site.datasets.values():
         named = (each.train, each.test, each.rows, each.join.file if each.join else None)
         yield from (name for name in named if name and not name.startswith("hf:"))

@@ -97,7 +97,7 @@ def write_compose(site: Site, folder: Path, *, gpu: bool | None = None) -> Path:
     gpu = compose.reserves_gpu(folder) if gpu is None else gpu
     gpu = shutil.which("nvidia-smi") is not None if gpu is None else gpu
     user = compose.user_for(key)
-    text = compose.hospital_file(user, mounts_of(site, folder, user), gpu)
+    text = compose.hospital_file(user, mounts_of(site, folder, user), gpu, site.console is not None)
     write_atomically(folder / compose.FILE, text.encode())
     if key.stat().st_uid == 0:
         _hand_over(site, folder)

@@ -9,7 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+import yaml
 
+from silotune import Hospital
 from silotune.console import accounts
 from silotune.console.pages import budget, log, models, requests, runs
 from silotune.deploy.certificates import CERTIFICATE, KEY, Authority
@@ -227,3 +229,17 @@ def test_the_command_serves_tls_with_a_secure_cookie(tmp_path, model_of):
         finally:
             process.terminate()
             until(lambda: process.poll() is not None)
+
+
+def test_the_compose_file_reaches_the_console_and_its_certificate(tmp_path):
+    jobs.write_notes(tmp_path / "notes.csv")
+    files = [tmp_path / "tls.crt", tmp_path / "tls.key"]
+    given = {"models": ["m"], "train": tmp_path / "notes.csv", "size": 50, "unit": "patient", "columns": {}}
+    tls = [f"console.certificate={files[0]}", f"console.key={files[1]}"]
+    without, served = (
+        yaml.safe_load(Hospital.create(tmp_path / name, name, overrides=overrides, **given).write_compose().read_text())
+        for name, overrides in (("plain", []), ("served", tls))
+    )
+    assert ("network_mode" in without["services"]["site"], served["services"]["site"]["network_mode"]) == (False, "host")
+    mounts = {each["source"]: each["read_only"] for each in served["services"]["site"]["volumes"][:-1]}
+    assert [mounts[str(file)] for file in files] == [True, True]
