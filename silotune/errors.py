@@ -1,6 +1,8 @@
 """The errors that Silotune raises on purpose."""
 
 import difflib
+import errno
+import os
 from collections.abc import Iterable
 
 
@@ -14,6 +16,17 @@ class InputError(SilotuneError):
 
 class RunError(SilotuneError):
     """A run started and could not go on."""
+
+
+class FullDiskError(RunError, OSError):
+    """A write found no room. What was stored before is as it was."""
+
+    def __init__(self, path: object, number: int = errno.ENOSPC) -> None:
+        RunError.__init__(self, path, number)
+        self.errno, self.strerror, self.filename = number, os.strerror(number), str(path)
+
+    def __str__(self) -> str:
+        return f"Cannot write to {self.filename}: {self.strerror}. Free some space, and try again."
 
 
 class RefusalError(InputError):

@@ -14,11 +14,11 @@ from silotune.progress import Watcher, watching
 from silotune.schema.audit import Audit, Auditing
 from silotune.schema.base import Strict
 from silotune.schema.settings import Compute
+from silotune.server_app.adapters import open_adapter
 from silotune.server_app.folder import LOCK, RunFolder, held
 from silotune.server_app.jobs import load_job
 from silotune.studies.audits.runner import run_audit, save_apart, save_in_run
 from silotune.studies.audits.subject import at_site, of_simulation
-from silotune.training.adapter import find_adapter
 
 _FILES = {"audit.json", "report.html"}
 
@@ -56,7 +56,7 @@ def audit(
         raise InputError("Give both --members and --non-members, or neither.")
     if members and not out:
         raise InputError("An audit on other files is not the run's own. Name a folder for it with --out.")
-    adapter = find_adapter(Path(run))
+    adapter = open_adapter(Path(run))
     folder = RunFolder(adapter.absolute().parent)
     if site:
         subject, settings = at_site(adapter, full_path(site)), Auditing()

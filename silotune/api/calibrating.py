@@ -10,13 +10,14 @@ from silotune.api.evaluating import job_for_a_file, read_labelled
 from silotune.api.exporting import check_destination
 from silotune.api.model_lock import model_lock
 from silotune.data.readers.table import locate
-from silotune.errors import InputError
+from silotune.errors import FullDiskError, InputError
 from silotune.eval.calibrating import fit_exactly
-from silotune.io.atomic import replacing_folder
+from silotune.io.checksums import checksummed_folder
 from silotune.io.files import describe, full_path
 from silotune.schema.calibration import Calibrating, Calibration
+from silotune.server_app.adapters import open_adapter
 from silotune.server_app.card import recalibrated_card
-from silotune.training.adapter import find_adapter, load_info, load_weights, save_adapter
+from silotune.training.adapter import load_info, load_weights, save_adapter
 from silotune.training.architecture import Architecture
 from silotune.training.backbone import load_backbone
 from silotune.training.calibration import folded
@@ -40,7 +41,7 @@ def calibrate(
     Nothing is charged, since nothing is sent. No guarantee covers the file's rows, so keep the copy with them.
     `overrides` are `key.path=value`, such as `data.label=outcome`.
     """
-    adapter, out = find_adapter(Path(run)), full_path(out)
+    adapter, out = open_adapter(Path(run), with_card=True), full_path(out)
     check_destination(out, adapter)
     info = load_info(adapter)
     if not info.recipe.traits.classifies:
@@ -62,11 +63,13 @@ def calibrate(
         raise InputError(f"{file} is too small to calibrate on. Give it 20 rows or more, and 5 of each answer.")
     weights, calibration = folded(recipe, architecture, weights, fitted)
     try:
-        with replacing_folder(out) as partial:
+        with checksummed_folder(out) as partial:
             shutil.copytree(adapter, partial, dirs_exist_ok=True)
             save_adapter(partial, info, weights, architecture.source, calibration)
             card = partial / "README.md"
             card.write_text(recalibrated_card(card.read_text("utf-8") if card.exists() else "", calibration), "utf-8")
+    except FullDiskError:
+        raise
     except OSError as error:
         raise InputError(f"Cannot write to {out}: {error.strerror}. Choose another place.") from None
     return calibration

@@ -20,6 +20,7 @@ from silotune.data.readers.limits import UNLIMITED
 from silotune.data.readers.table import Table, locate, located, read_table
 from silotune.errors import InputError
 from silotune.io.files import full_path, load_toml, read_toml
+from silotune.io.memory import needing_memory
 from silotune.schema.columns import Columns
 from silotune.schema.findings import FileCheck, JobCheck
 from silotune.schema.job import Job
@@ -30,9 +31,11 @@ from silotune.server_app.jobs import load_job
 
 _MAX_LENGTH = Training().max_length
 _MAX_ROWS_PER_UNIT = Privacy().max_rows_per_unit
+_LESS_MEMORY = "A data file takes several times its size. Free some, or export fewer rows or columns."
 
 
 @model_lock()
+@needing_memory(_LESS_MEMORY)
 def check(
     file: str | Path,
     *,
@@ -63,6 +66,7 @@ def check(
 
 
 @model_lock()
+@needing_memory(_LESS_MEMORY)
 def check_job(path: str | Path, *, data_root: str | Path | None = None, overrides: Sequence[str] = ()) -> JobCheck:
     """Report on every data file that a job file, of either kind, or a site file names, as it says to read them."""
     path = full_path(path)

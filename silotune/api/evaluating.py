@@ -16,13 +16,14 @@ from silotune.errors import InputError
 from silotune.io.files import apply_overrides, describe, load_json, save_json
 from silotune.schema.job import Job
 from silotune.schema.run import Evaluation, Summary
+from silotune.server_app.adapters import open_adapter
 from silotune.server_app.folder import RunFolder, held
 from silotune.server_app.jobs import load_job
 from silotune.server_app.partitions import check_groups
 from silotune.server_app.simulation import simulate
 from silotune.split.jobs import load_split_job
 from silotune.studies.evaluation import Examiner, held_out
-from silotune.training.adapter import find_adapter, load_calibration, load_info, load_weights
+from silotune.training.adapter import load_calibration, load_info, load_weights
 from silotune.training.architecture import Architecture
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ def evaluate(
     """
     if data_root and not job:
         raise InputError("--data-root applies to a job file's relative paths. Name that file with --job.")
-    adapter = find_adapter(Path(run))
+    adapter = open_adapter(Path(run))
     info, folder = load_info(adapter), RunFolder(adapter.absolute().parent)
     source = job or _own_job(folder)
     if file is not None:

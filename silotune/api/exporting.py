@@ -4,11 +4,12 @@ import shutil
 from pathlib import Path
 
 from silotune.api.model_lock import model_lock
-from silotune.errors import InputError
-from silotune.io.atomic import replacing_folder
+from silotune.errors import FullDiskError, InputError
+from silotune.io.checksums import checksummed_folder
 from silotune.io.files import full_path, save_json
+from silotune.server_app.adapters import open_adapter
 from silotune.server_app.card import merged_card
-from silotune.training.adapter import CALIBRATION, find_adapter, load_calibration, load_info, load_weights
+from silotune.training.adapter import CALIBRATION, load_calibration, load_info, load_weights
 from silotune.training.architecture import Architecture
 from silotune.training.merging import save_merged
 
@@ -19,21 +20,25 @@ def export(run: str | Path, out: str | Path, *, merged: bool = False, model: str
 
     `model` says where the base model is, if it has moved.
     """
-    folder, out = find_adapter(Path(run)), full_path(out)
+    folder, out = open_adapter(Path(run), with_card=True), full_path(out)
     check_destination(out, folder)
     recipe = load_info(folder).recipe
     recipe = recipe.model_copy(update={"model": model or recipe.model})
     weights = load_weights(folder, Architecture.of(recipe))
     try:
-        with replacing_folder(out) as partial:
+        with checksummed_folder(out) as partial:
             if merged:
                 save_merged(partial, recipe, weights)
                 if calibration := load_calibration(folder):
                     save_json(partial / CALIBRATION, calibration)
                 if (card := folder / "README.md").exists():
-                    (partial / "README.md").write_text(merged_card(card.read_text("utf-8")), encoding="utf-8")
+                    (partial / "README.md").write_text(
+                        merged_card(card.read_text("utf-8", "replace")), encoding="utf-8"
+                    )
             else:
                 shutil.copytree(folder, partial, dirs_exist_ok=True)
+    except FullDiskError:
+        raise
     except OSError as error:
         raise InputError(f"Cannot write to {out}: {error.strerror}. Choose another place.") from None
     return out

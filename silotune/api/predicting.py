@@ -21,11 +21,12 @@ from silotune.schema.columns import Columns
 from silotune.schema.run import AdapterInfo
 from silotune.schema.settings import Compute
 from silotune.schema.spec import Recipe
+from silotune.server_app.adapters import open_adapter
 from silotune.server_app.folder import RunFolder
 from silotune.tasks import HeadTask, head_task, task_of
 from silotune.tasks.base import Outputs, Thresholds
 from silotune.tasks.prediction import Prediction
-from silotune.training.adapter import find_adapter, load_calibration, load_info, load_weights
+from silotune.training.adapter import load_calibration, load_info, load_weights
 from silotune.training.architecture import Architecture
 from silotune.training.backbone import load_backbone
 from silotune.training.calibration import calibrated
@@ -58,7 +59,7 @@ def predict(
     """
     if bool(texts) == (file is not None) or isinstance(texts, str):
         raise InputError("Give either a list of texts or a file to predict for.")
-    folder = find_adapter(Path(run))
+    folder = open_adapter(Path(run))
     info = load_info(folder)
     try:
         # Predictions should not depend on the machine, and should equal those of stock code.
@@ -114,7 +115,11 @@ def _streamed(adapter: Path) -> bool:
     run = RunFolder(adapter.absolute().parent)
     if not (run.manifest.is_file() and run.job.is_file()) or run.is_split():
         return False
-    return Compute.model_validate(read_toml(run.job).get("compute", {})).stream
+    try:
+        return Compute.model_validate(read_toml(run.job).get("compute", {})).stream
+    except (InputError, ValidationError):
+        log.warning("%s is damaged, so the frozen layers are not streamed. The answers do not depend on it.", run.job)
+        return False
 
 
 def answered(records: Sequence[Record], answers: Sequence[tuple[str, bool]]) -> list[Prediction]:

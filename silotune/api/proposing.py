@@ -14,6 +14,7 @@ from silotune.data.inspect.pairing import is_named_as_held_out
 from silotune.data.inspect.proposal import Proposal, ProposedSite, propose
 from silotune.data.readers.table import locate
 from silotune.errors import InputError
+from silotune.io.atomic import write_new
 from silotune.io.decoding import is_valid
 from silotune.io.files import full_path
 from silotune.schema.columns import Columns
@@ -78,8 +79,7 @@ def init(
     if not is_valid(text):
         raise InputError("The name of a file or a column is not valid Unicode, so no job can name it. Rename it.")
     try:
-        with out.open("x", encoding="utf-8") as file:
-            file.write(text)
+        write_new(out, text.encode())
     except OSError as error:
         raise InputError(f"Cannot write to {out}: {error.strerror}. Choose another --out.") from None
     return InitResult(out, list(_guesses(proposal, task_given=task is not None)), list(_warnings(proposal)))

@@ -5,10 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from silotune.api.model_lock import model_lock
+from silotune.client_app.embedded import embedded_sites
+from silotune.io.memory import needing_memory
 from silotune.progress import Watcher, watching
 from silotune.runtime.embedded import run_embedded
 from silotune.schema.run import Summary
 from silotune.server_app.folder import RunFolder
+
+_LESS_MEMORY = "Free some, or lower `compute.micro_batch_tokens` or set `compute.stream`. A run that began can resume."
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,6 @@ def _run(
     watcher: Watcher | None,
 ) -> RunResult:
     folder = RunFolder.choose(out, job.stem if job else "demo", resume)
-    with watching(watcher):
+    with watching(watcher), embedded_sites(), needing_memory(_LESS_MEMORY):
         summary = run_embedded(folder.load_job(job, data_root, overrides, resume), folder, resume)
     return RunResult(folder.path, folder.adapter, folder.report, summary)

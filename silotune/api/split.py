@@ -18,7 +18,8 @@ from silotune.data.inputs import input_columns
 from silotune.errors import InputError, RunError, SilotuneError
 from silotune.eval.scorers import load_scorers
 from silotune.eval.scores import score
-from silotune.io.atomic import replacing_folder, write_atomically
+from silotune.io.atomic import write_atomically
+from silotune.io.checksums import checksummed_folder
 from silotune.io.files import apply_overrides, describe, full_path, load_json, load_toml, read_toml, save_json
 from silotune.io.resuming import changed_keys
 from silotune.report.split import split_report
@@ -26,6 +27,7 @@ from silotune.schema.run import AdapterInfo, Manifest, Status
 from silotune.schema.settings import Compute
 from silotune.schema.split import Cut, SplitJob
 from silotune.schema.split_run import Attacks, Clients, Limits, SplitSummary
+from silotune.server_app.adapters import is_whole
 from silotune.server_app.folder import RunFolder, held
 from silotune.split.card import model_card
 from silotune.split.client import Client
@@ -105,7 +107,8 @@ def split_train(
     `record` keeps a transcript for `split_attack`. `on_step` is given the steps done, their total and the last loss.
     """
     loaded, folder = load_split_job(job, data_root, overrides), RunFolder.choose(out, Path(job).stem, resume)
-    if resume:
+    if resume := resume and folder.manifest.exists():
+        folder.check(folder.job)
         loaded = _resumed(folder, loaded, apply_overrides(read_toml(full_path(job)), overrides))
     if record and not loaded.defence.uses_trunk:
         raise InputError("`client-only` sends nothing, so there is nothing to record. Leave out --record.")
@@ -123,10 +126,17 @@ def split_train(
         stack.enter_context(held(folder.path))
         if not resume:
             RunFolder.choose(folder.path, "", resume=False)
-            write_atomically(folder.job, tomli_w.dumps(as_document(loaded)).encode())
-            save_json(folder.manifest, Manifest(run=run, sites=[], simulated=False, data_digests=examples.digests))
+            folder.begin(0o700)
+            with folder.checksums.changing(folder.job, folder.manifest):
+                write_atomically(folder.job, tomli_w.dumps(as_document(loaded)).encode())
+                save_json(folder.manifest, Manifest(run=run, sites=[], simulated=False, data_digests=examples.digests))
         if not (folder.summary.exists() and load_json(folder.summary, SplitSummary).status == "completed"):
             _train(client, evaluator, run, examples, folder, record, on_step)
+        elif not is_whole(folder.adapter):
+            raise InputError(
+                f"{folder.adapter} is missing or damaged, and the server keeps no part of a finished run. Restore it "
+                "from a copy, or start a new run."
+            )
         write_report(folder)
     return SplitResult(folder.path, folder.adapter, folder.report, load_json(folder.summary, SplitSummary))
 
@@ -185,7 +195,7 @@ def _train(
         save_json(folder.summary, SplitSummary.model_validate({"status": status} | known | counts | more))
 
     def finish() -> dict[str, object]:
-        with replacing_folder(folder.adapter) as partial:
+        with checksummed_folder(folder.adapter) as partial:
             info = AdapterInfo(recipe=job.recipe, columns=input_columns(job.data.columns), run=run)
             save_adapter(partial, info, client.weights())
             (partial / "README.md").write_text(model_card(job), encoding="utf-8")

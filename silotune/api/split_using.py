@@ -15,13 +15,14 @@ from silotune.errors import InputError
 from silotune.io.files import save_json
 from silotune.schema.columns import Columns
 from silotune.schema.split_run import Attacks
+from silotune.server_app.adapters import open_adapter
 from silotune.server_app.folder import held
 from silotune.split.attacks.runner import attack
 from silotune.split.inference import class_logits, generate
 from silotune.split.trainer import restore
 from silotune.split.transcript import read_transcript
 from silotune.tasks.prediction import Prediction
-from silotune.training.adapter import find_adapter, load_info, load_weights
+from silotune.training.adapter import load_info, load_weights
 
 
 @model_lock()
@@ -38,7 +39,7 @@ def split_predict(
     if bool(texts) == (file is not None) or isinstance(texts, str):
         raise InputError("Give either a list of texts or a file to predict for.")
     folder, job = open_run(run, overrides)
-    info = load_info(find_adapter(folder.path))
+    info = load_info(open_adapter(folder.path))
     if fixed := [key for key in changes(open_run(run)[1], job) if key not in ("model", "data")]:
         raise InputError(
             f"The run was trained with another `{fixed[0]}`. Set only `model`, [server], [compute] or [data]."

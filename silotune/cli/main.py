@@ -1,5 +1,6 @@
 """The `silotune` command. Heavy imports wait until a command needs them, so that --help is instant."""
 
+import os
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -25,6 +26,8 @@ from silotune.cli.options import (
     group,
 )
 from silotune.errors import InputError, RunError, SilotuneError
+from silotune.io.disk import writing
+from silotune.io.memory import needing_memory
 
 # The typer that Flower pins escapes its plain help for rich, which is slow and prints backslashes. It also loses the
 # help of arguments, so each command's docstring describes them.
@@ -34,6 +37,7 @@ _MISSES_SOME = (
     "A model misses some entities, so this text is not anonymous until someone has checked it. `silotune evaluate` "
     "measures the recall, and a lower --threshold raises it."
 )
+_LESS_MEMORY = "Free some, or use a smaller file or model, or the settings under [compute] that save memory."
 
 cli = group("Fine-tune one language model across hospitals, with differential privacy at each.")
 cli.add_typer(intake.commands)
@@ -160,7 +164,8 @@ def predict(
     """
     from silotune.cli import predictions
     from silotune.io.files import apply_overrides
-    from silotune.training.adapter import find_adapter, load_info
+    from silotune.server_app.adapters import open_adapter
+    from silotune.training.adapter import load_info
 
     if bool(text) == bool(file):
         raise InputError("Give either a FILE or --text.")
@@ -169,7 +174,7 @@ def predict(
     predictions.check_destination(out)
     texts: list[str | tuple[str, str]] = list(zip(text or (), pair, strict=True)) if pair else list(text or ())
     columns = apply_overrides({}, overrides or ())
-    if redact and not load_info(find_adapter(run)).recipe.traits.per_token:
+    if redact and not load_info(open_adapter(run)).recipe.traits.per_token:
         raise InputError('--redact needs an adapter that finds entities. Train one with task = "entities".')
     options: dict[str, Any] = {
         "max_new_tokens": max_new_tokens,
@@ -333,10 +338,26 @@ def audit(
         raise RunError(f"The gate is {result.audit.verdict}. {' '.join(result.audit.reasons)}")
 
 
+def _flush() -> None:
+    """Left to the interpreter's exit, output that finds no room is an ignored exception."""
+    try:
+        if sys.stdout:
+            with writing("standard output"):
+                sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        if not isinstance(error, BrokenPipeError):
+            raise
+
+
 def main() -> None:
     """Exit with 0 when done, 2 for bad input, and 1 for any other failure."""
     try:
-        cli()
+        with needing_memory(_LESS_MEMORY), writing("a file, or to the output"):
+            try:
+                cli()
+            finally:
+                _flush()
     except (SilotuneError, OSError) as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

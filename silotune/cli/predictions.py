@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from silotune.errors import InputError
+from silotune.io.atomic import write_new
 from silotune.io.files import csv_text
 
 if TYPE_CHECKING:
@@ -33,8 +34,7 @@ def write(predictions: Sequence["Prediction"], out: Path | None, *, redact: bool
     else:
         rows = [_as_cells(prediction, redact) for prediction in predictions]
         text = csv_text([rows[0], *(row.values() for row in rows)])
-    with out.open("x", encoding="utf-8", newline="") as file:
-        file.write(text)
+    write_new(out, text.encode())
     print(f"{len(predictions):,} predictions: {out}")
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from silotune.data.record import Record
 from silotune.errors import InputError
 from silotune.schema.columns import Split
+from silotune.schema.job import MAX_SITES
 
 _DRAWS = 1000
 
@@ -187,6 +188,11 @@ def _by_column(
 
 def _column_sites(split: Split, values: set[str]) -> tuple[list[str], dict[str, str]]:
     """The sites' names, and each value's site."""
+    if (count := len(split.groups or values)) > MAX_SITES:
+        raise InputError(
+            f"The split by {split.column!r} makes {count:,} sites, above the limit of {MAX_SITES:,}. Split by a "
+            "coarser column, or put its values in fewer groups under [split.groups]."
+        )
     names: list[str] = []
     titles: dict[str, str] = {}
     site_of: dict[str, str] = {}

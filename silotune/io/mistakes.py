@@ -10,6 +10,11 @@ from pydantic_core import ErrorDetails
 from silotune.errors import nearest
 
 NAME_PATTERN = r"^[^\W_][\w.-]{0,63}$"
+DEVICE_PATTERN = r"^(auto|cpu|cuda(:\d+)?)$"
+_FORMS = {
+    DEVICE_PATTERN: "Write auto, cpu, cuda or cuda:N. Silotune uses one GPU at a time, so name one, as in cuda:0.",
+    r"^https?://\S+$": "Write an address with no spaces, such as http://proxy:3128.",
+}
 _UNQUOTED = re.compile(r"\s*([-+]?[\d.,]+(e[-+]?\d+)?|true|false)\s*", re.IGNORECASE)
 
 
@@ -36,6 +41,9 @@ def _problem(error: ErrorDetails) -> str:
         return str(error["ctx"]["error"])
     if error["loc"][-1:] == ("[key]",) or error.get("ctx", {}).get("pattern") == NAME_PATTERN:
         return "a name takes up to 64 letters, digits, dots, dashes and underscores, and starts with a letter or digit."
+    if error["type"] == "string_pattern_mismatch":
+        fix = _FORMS.get(error["ctx"]["pattern"], "Copy the value again, whole.")
+        return f"{error['input']!r:.80} has the wrong form. {fix}"
     if error["type"] == "too_long":
         return f"has {len(error['input']):,} entries, above the limit of {error['ctx']['max_length']:,}. Use fewer."
     wants_table = error["type"] in ("model_type", "dict_type")

@@ -1,26 +1,41 @@
 """A site's durable record of what it has spent: one SQLite file of events, which are only ever added."""
 
+import logging
 import sqlite3
+import uuid
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from silotune.errors import InputError, RefusalError
+from silotune.errors import FullDiskError, InputError, RefusalError
+from silotune.io.disk import require_room, writing
+from silotune.io.logs import printable
+from silotune.privacy import ledger_checksums as checksums
 from silotune.privacy.accounting import Filter, Lifetime, lifetime_filter, merged
-from silotune.privacy.ledger_format import FIRST_TABLES, migrate
+from silotune.privacy.ledger_format import FIRST_TABLES
 from silotune.privacy.schedule import Charges, Kind, Schedule
 from silotune.schema.evidence import Spending
 from silotune.schema.messages import Event
 from silotune.schema.site import Participation, Population
 from silotune.schema.spec import JobSpec
 
+log = logging.getLogger(__name__)
+
 SCORES, EXACT_SCORES, RECOVERED = "scores", "exact scores", "recovered"
 """What an event has in place of a mechanism. The last is a restored charge whose mechanism is not known."""
+
+# A server that goes back to its checkpoint before the last asks for two rounds again.
+_SLOTS = {"train": ("train", "train, second")}
+_ROOM_FOR_A_JOURNAL = 2**18
 
 
 class LedgerError(InputError):
     """The ledger or the log is missing, damaged or out of date, which stops the site."""
+
+
+class LedgerAccessError(InputError):
+    """The ledger is locked, or its disk refuses. That says nothing against the file, so nothing may replace it."""
 
 
 @dataclass(frozen=True)
@@ -35,14 +50,26 @@ class Ledger:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._unsent: str | None = None
 
     @classmethod
     def create(cls, path: Path) -> "Ledger":
         """Only an explicit call makes a ledger. Making one on demand would turn a lost file into a fresh budget."""
-        path.touch(mode=0o600, exist_ok=False)
-        with closing(sqlite3.connect(path, isolation_level=None)) as db:
-            db.executescript(FIRST_TABLES)
+        with writing(path):
+            path.touch(mode=0o600, exist_ok=False)
+        try:
+            with closing(sqlite3.connect(path, isolation_level=None)) as db:
+                db.executescript(FIRST_TABLES)
+        except sqlite3.Error as error:
+            failure = _failure(path, error)
+            path.unlink()
+            raise failure from None
         return cls(path)
+
+    def check(self) -> None:
+        """Look at every page. A transaction leaves out those of the stored replies."""
+        with self.transaction() as db:
+            checksums.check_structure(db)
 
     def lifetime(self, name: str, population: Population) -> Lifetime:
         """A population's filters. Each is fixed by the first charge that rests on it."""
@@ -119,9 +146,19 @@ class Ledger:
         return steps
 
     def note_unbounded(self, job: Job, round_: int) -> None:
-        """Record a round that has no guarantee. No filter bounds such a job, so only its number of rounds does."""
+        """Record a round that has no guarantee. No filter bounds such a job, so only its number of rounds does.
+
+        A round whose reply was never stored has not left, so training it again is not counted twice. Of two attempts
+        that share one record, only the later can store its reply.
+        """
         mechanism, steps = job.spec.privacy.mechanism, job.spec.training.local_steps
+        self._unsent = uuid.uuid4().hex
         with self.transaction() as db:
+            query = "SELECT 1 FROM replies WHERE run = ? AND kind = 'unsent' AND content = ?"
+            recorded = db.execute(query, (job.run, round_)).fetchone()
+            db.execute("INSERT OR REPLACE INTO replies VALUES (?, 'unsent', ?, ?)", (job.run, self._unsent, round_))
+            if recorded:
+                return
             query = "SELECT COALESCE(SUM(steps), 0) FROM events WHERE run = ? AND mechanism = ?"
             if db.execute(query, (job.run, mechanism)).fetchone()[0] >= job.spec.site_rounds * steps:
                 raise RefusalError("max_steps", "This run has had all of its rounds here. Start a new one.")
@@ -140,15 +177,26 @@ class Ledger:
             db.execute("INSERT OR REPLACE INTO replies VALUES (?, 'exact', '', ?)", (job.run, " ".join(asked)))
 
     def store_reply(self, run: str, kind: str, request: str, content: bytes) -> None:
-        """Keep a job's latest reply of a kind, so that the same request can be answered again at no cost."""
+        """Keep a job's latest replies of a kind, so that the same request can be answered again at no cost."""
         with self.transaction() as db:
-            db.execute("INSERT OR REPLACE INTO replies VALUES (?, ?, ?, ?)", (run, kind, request, content))
+            unsent, self._unsent = self._unsent, None
+            query = "DELETE FROM replies WHERE run = ? AND kind = 'unsent' AND request = ?"
+            if unsent and not db.execute(query, (run, unsent)).rowcount:
+                raise RefusalError("round", "This site has been asked for another round meanwhile. Ask again.")
+            ages = dict(db.execute("SELECT kind, rowid FROM replies WHERE run = ?", (run,)).fetchall())
+            slot = min(_SLOTS.get(kind, [kind]), key=lambda slot: ages.get(slot, 0))
+            db.execute("INSERT OR REPLACE INTO replies VALUES (?, ?, ?, ?)", (run, slot, request, content))
+            checksums.record_reply(db, run, slot, request, content)
 
     def stored_reply(self, run: str, kind: str, request: str) -> bytes | None:
         with self.transaction() as db:
-            query = "SELECT content FROM replies WHERE run = ? AND kind = ? AND request = ?"
-            row = db.execute(query, (run, kind, request)).fetchone()
-        return row[0] if row else None
+            for slot in _SLOTS.get(kind, [kind]):
+                query = "SELECT CAST(content AS BLOB) FROM replies WHERE run = ? AND kind = ? AND request = ?"
+                for (content,) in db.execute(query, (run, slot, request)).fetchall():
+                    if checksums.reply_is_sound(db, run, slot, request, content or b""):
+                        return content
+                    log.warning("A reply that is stored in %s is damaged, and is not used.", self.path)
+        return None
 
     def note_participation(self, run: str, participation: Participation) -> None:
         self.store_reply(run, "participation", "", participation.model_dump_json().encode())
@@ -164,15 +212,40 @@ class Ledger:
             with closing(sqlite3.connect(uri, uri=True, timeout=60, isolation_level=None)) as db:
                 # EXTRA also syncs the folder, without which a power cut can bring the journal back and undo a commit.
                 db.execute("PRAGMA synchronous = EXTRA")
-                db.execute("BEGIN IMMEDIATE")
-                migrate(db)
-                yield db
-                db.execute("COMMIT")
-        except sqlite3.Error as error:
-            raise LedgerError(
-                f"The ledger {self.path} cannot be used ({error}). Nothing is trained without it. "
-                "Restore the file with `silotune site restore`; a new one would forget what was spent."
-            ) from None
+                with checksums.checked_transaction(db, self.path):
+                    yield db
+        except (sqlite3.Error, UnicodeDecodeError) as error:
+            raise _failure(self.path, error) from None
+
+
+def _failure(path: Path, error: Exception) -> Exception:
+    code, said = getattr(error, "sqlite_errorcode", 0) & 0xFF, printable(str(error))[:100]
+    if code == sqlite3.SQLITE_FULL:
+        return FullDiskError(path)
+    if code == sqlite3.SQLITE_BUSY:
+        return LedgerAccessError(f"Another process has held the ledger {path} for a minute. Wait for it, or stop it.")
+    if code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY) and _may_exist(path):
+        # This is all that SQLite says of a quota, or of a disk with no room for one more file.
+        try:
+            require_room(path.parent, _ROOM_FOR_A_JOURNAL)
+        except FullDiskError as full:
+            return FullDiskError(path, full.args[1])
+        except OSError:
+            pass
+        return LedgerAccessError(
+            f"The ledger {path} cannot be written ({said}). Check the disk, and that this user may write to the file "
+            "and its folder."
+        )
+    return LedgerError(
+        f"The ledger {path} cannot be used ({said}). Nothing is trained without it. "
+        "Restore the file with `silotune site restore`; a new one would forget what was spent."
+    )
+
+
+def _may_exist(path: Path) -> bool:
+    with suppress(PermissionError):
+        return path.is_file()
+    return True
 
 
 def count_charges(db: sqlite3.Connection) -> int:

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 
+from silotune.io.mistakes import DEVICE_PATTERN
 from silotune.schema.base import Count, Delta, Epsilon, NonNegative, Positive, Share, Strict, added
 from silotune.schema.metrics import Metric
 
@@ -167,7 +168,7 @@ class Feedback(Strict):
 class Compute(Strict):
     """How a machine does the work. It never travels: each site and the server have their own."""
 
-    device: str = Field("auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$", description="`auto` is CUDA if present, else CPU.")
+    device: str = Field("auto", pattern=DEVICE_PATTERN, description="`auto` is CUDA if present, else CPU.")
     precision: Literal["auto", "bf16", "fp32"] = Field(
         "auto", description="Type of the frozen weights, or under `full` of the products; `auto` is bf16 where fast."
     )

@@ -3,6 +3,8 @@
 from pathlib import Path
 
 from silotune.data.demo.clinics import CLINICS, LABELS, write_clinics
+from silotune.io.atomic import write_atomically
+from silotune.io.disk import writing
 
 _JOB = f"""\
 # Three synthetic clinics triage notes together. Every patient and note here is made up.
@@ -33,9 +35,10 @@ _BUDGETS = (3.0, 2.0, 1.0)
 
 def write_demo(folder: Path) -> Path:
     """Write the clinics' files and their job, and return the job's path."""
-    folder.mkdir(parents=True, exist_ok=True)
-    write_clinics(folder)
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        write_clinics(folder)
     sites = (_SITE.format(name=name, epsilon=epsilon) for name, epsilon in zip(CLINICS, _BUDGETS, strict=True))
     path = folder / "job.toml"
-    path.write_text(_JOB + "".join(sites), encoding="utf-8")
+    write_atomically(path, (_JOB + "".join(sites)).encode())
     return path

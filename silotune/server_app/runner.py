@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 
 import safetensors.numpy
@@ -10,8 +12,10 @@ from flwr.serverapp import Grid
 
 from silotune.data.inputs import input_columns
 from silotune.errors import InputError, RunError, SilotuneError
-from silotune.io.atomic import replacing_folder, write_atomically
-from silotune.io.files import load_json, save_json
+from silotune.io.atomic import write_atomically
+from silotune.io.checksums import checksummed_folder
+from silotune.io.disk import require_room_for_round, writing
+from silotune.io.files import save_json
 from silotune.privacy.mechanisms import mechanism_of
 from silotune.progress import watcher
 from silotune.protocol import wire
@@ -19,6 +23,7 @@ from silotune.protocol.enrolment import backbone_of
 from silotune.protocol.records import Records
 from silotune.schema.metrics import NOT_FROM_SUMS, Scores
 from silotune.schema.run import AdapterInfo, Manifest, Progress, Status, Summary
+from silotune.server_app.adapters import CARD, is_whole
 from silotune.server_app.card import model_card
 from silotune.server_app.checkpoint import Checkpoint
 from silotune.server_app.earlier import spent_in
@@ -29,6 +34,7 @@ from silotune.server_app.summary import summarise
 from silotune.server_app.tensorboard import round_log
 from silotune.strategies import DomainDPFedAvg, FedPower, FedSVD, FFALoRA, PowerDP, SiteFedAvg
 from silotune.training.adapter import load_calibration, load_weights, save_adapter
+from silotune.training.architecture import Weights
 from silotune.training.identity import backbone_digest
 
 log = logging.getLogger(__name__)
@@ -37,44 +43,72 @@ log = logging.getLogger(__name__)
 def run_job(grid: Grid, setup: Setup, folder: RunFolder, resume: bool, records: Path | None = None) -> Summary:
     """Train the job, or finish what a resumed run has left to do. `records` is a federation's folder of them."""
     with folder.open(setup, resume) as manifest:
-        summary = load_json(folder.summary, Summary) if folder.summary.exists() else None
-        if summary and summary.status == "completed" and not summary.undelivered:
-            return summary
-        run = Run(grid, setup, folder, manifest, Records(None if manifest.simulated else records or folder.records))
-        return run.deliver_again(summary) if summary and summary.status == "completed" else run.run()
+        summary = folder.last_summary()
+        completed = summary if summary and summary.status == "completed" else None
+        if completed and not completed.undelivered and is_whole(folder.adapter) and _has_metrics(folder, completed):
+            folder.write_report(completed)
+            return completed
+        checkpoint = Checkpoint.newest(folder.checkpoint, setup.weights, summary.rounds if summary else None)
+        kept = Records(None if manifest.simulated else records or folder.records)
+        run = Run(grid, setup, folder, manifest, kept, checkpoint)
+        return (
+            run.complete(completed) if completed and completed.rounds == len(checkpoint.progress.history) else run.run()
+        )
+
+
+def _has_metrics(folder: RunFolder, summary: Summary) -> bool:
+    try:
+        folder.check(folder.metrics)
+        return len(folder.history()) == summary.rounds
+    except InputError:
+        return False
 
 
 class Run:
-    def __init__(self, grid: Grid, setup: Setup, folder: RunFolder, manifest: Manifest, records: Records) -> None:
+    def __init__(
+        self, grid: Grid, setup: Setup, folder: RunFolder, manifest: Manifest, records: Records, checkpoint: Checkpoint
+    ) -> None:
         self._grid, self._job, self._folder, self._manifest = grid, setup.job, folder, manifest
         self._strategy = _strategy(setup, folder, manifest.run)
         self._strategy.roster.records = records
         self._validator = setup.validator
         self._rounds = Rounds(grid, self._strategy, setup.validator)
-        saved = folder.checkpoint.exists()
-        self._checkpoint = Checkpoint.load(folder.checkpoint) if saved else Checkpoint(setup.weights)
+        self._checkpoint = checkpoint
         self._strategy.restore(self._checkpoint.progress.strategy, dict(self._checkpoint.server))
 
     def run(self) -> Summary:
+        self._folder.checksums.forget(self._folder.summary, self._folder.metrics)
         try:
             self._save_summary("running")
             self._train()
-            return self._finish()
+            summary = self._finish()
         except (KeyboardInterrupt, SystemExit):
-            self._save_summary("interrupted")
+            self._save_ending("interrupted")
             raise
         except Exception as error:
             cause = str(error) if isinstance(error, SilotuneError) else f"{type(error).__name__}: {error}"
-            self._save_summary("failed", cause)
+            self._save_ending("failed", cause)
             raise
+        self._folder.checksums.record([self._folder.summary, self._folder.metrics])
+        return summary
 
-    def deliver_again(self, summary: Summary) -> Summary:
-        """Send a finished run's adapter to the sites that missed it."""
-        weights = wire.to_record(load_weights(self._folder.adapter, self._strategy.architecture))
-        self._strategy.calibration = load_calibration(self._folder.adapter)
-        missed = self._strategy.deliver(self._grid, weights, summary.undelivered)
-        summary = summary.model_copy(update={"undelivered": missed})
-        save_json(self._folder.summary, summary)
+    def complete(self, summary: Summary) -> Summary:
+        """Write again what a finished run has lost, and send its adapter to the sites that missed it."""
+        folder = self._folder
+        if not is_whole(folder.adapter):
+            weights = self._checkpoint.best or self._checkpoint.weights
+            if summary.calibration and self._validator and (calibrated := self._validator.calibrate(weights)):
+                weights = calibrated[0]
+            self._write_adapter(summary, weights)
+        if summary.undelivered:
+            arrays = wire.to_record(load_weights(folder.adapter, self._strategy.architecture))
+            self._strategy.calibration = load_calibration(folder.adapter)
+            missed = self._strategy.deliver(self._grid, arrays, summary.undelivered)
+            summary = summary.model_copy(update={"undelivered": missed})
+        with folder.checksums.changing(folder.summary, folder.metrics):
+            self._save_metrics()
+            save_json(folder.summary, summary)
+        folder.write_report(summary)
         return summary
 
     def _train(self) -> None:
@@ -91,11 +125,13 @@ class Run:
             for _ in range(done, self._job.rounds):
                 if self._rounds.reason_to_stop(self._checkpoint.progress):
                     break
+                require_room_for_round(self._folder.checkpoint.parent, self._strategy.architecture.size)
                 checkpoint = self._rounds.play(self._checkpoint)
                 logged(checkpoint.progress.history[-1])
                 if self._job.keep_rounds:
                     file = self._folder.round_weights(len(checkpoint.progress.history))
-                    write_atomically(file, safetensors.numpy.save(checkpoint.weights))
+                    with self._folder.checksums.changing(file):
+                        write_atomically(file, safetensors.numpy.save(checkpoint.weights))
                 checkpoint.save(self._folder.checkpoint)
                 self._checkpoint = checkpoint
                 self._save_summary("running")
@@ -146,17 +182,7 @@ class Run:
         ending = {"stopped_early": self._rounds.reason_to_stop(progress), "validation": validation}
         summary = self._summary("completed", scores).model_copy(update=ending)
 
-        with replacing_folder(folder.adapter) as partial:
-            columns = input_columns(self._job.first_columns)
-            info = AdapterInfo(
-                recipe=self._job.recipe(),
-                columns=columns,
-                run=self._manifest.run,
-                spent=spent_in(summary),
-                earlier=summary.earlier,
-            )
-            save_adapter(partial, info, weights, calibration=summary.calibration)
-            (partial / "README.md").write_text(model_card(self._job, summary), encoding="utf-8")
+        self._write_adapter(summary, weights)
         if not self._manifest.simulated:
             missed = self._strategy.deliver(self._grid, wire.to_record(weights))
             summary = summary.model_copy(update={"undelivered": missed})
@@ -164,13 +190,41 @@ class Run:
         save_json(folder.summary, summary)
         return summary
 
+    def _write_adapter(self, summary: Summary, weights: Weights) -> None:
+        adapter = self._folder.adapter
+        if adapter.exists() and not is_whole(adapter):
+            # What looks like damage may be someone's edit.
+            names = (adapter.with_name(f"adapter-damaged-{number}") for number in count(1))
+            with writing(adapter):
+                aside = adapter.rename(next(name for name in names if not name.exists()))
+            log.warning("The adapter was damaged or changed, and is written again. The old one is now %s.", aside)
+        info = AdapterInfo(
+            recipe=self._job.recipe(),
+            columns=input_columns(self._job.first_columns),
+            run=self._manifest.run,
+            spent=spent_in(summary),
+            earlier=summary.earlier,
+        )
+        with checksummed_folder(adapter) as partial:
+            save_adapter(partial, info, weights, calibration=summary.calibration)
+            (partial / CARD).write_text(model_card(self._job, summary), encoding="utf-8")
+
     def _summary(self, status: Status, scores: Mapping[str, Scores]) -> Summary:
         return summarise(self._job, self._manifest, self._strategy, self._checkpoint.progress, scores, status)
+
+    def _save_ending(self, status: Status, error: str | None = None) -> None:
+        """What stopped the run may stop this too, and is the error to report."""
+        with suppress(OSError, SilotuneError):
+            self._save_summary(status, error)
+
+    def _save_metrics(self) -> None:
+        lines = (f"{result.model_dump_json()}\n" for result in self._checkpoint.progress.history)
+        write_atomically(self._folder.metrics, "".join(lines).encode())
 
     def _save_summary(self, status: Status, error: str | None = None, waiting: str | None = None) -> None:
         history = self._checkpoint.progress.history
         latest = {name: site.metrics for result in history for name, site in result.sites.items() if site.metrics}
-        write_atomically(self._folder.metrics, "".join(f"{result.model_dump_json()}\n" for result in history).encode())
+        self._save_metrics()
         summary = self._summary(status, latest).model_copy(update={"error": error, "waiting": waiting})
         save_json(self._folder.summary, summary)
 

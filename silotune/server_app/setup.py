@@ -20,12 +20,12 @@ from silotune.schema.job import Job
 from silotune.schema.messages import Account
 from silotune.schema.run import EarlierRun, SharedRecords
 from silotune.schema.spec import JobSpec
+from silotune.server_app.adapters import open_adapter
 from silotune.server_app.earlier import earlier_runs, earlier_weights
 from silotune.server_app.simulation import POPULATION, Simulation, is_simulated, simulate
 from silotune.server_app.tensorboard import check_tensorboard
 from silotune.server_app.validation import Validator
 from silotune.strategies.stages import choose_adapter_share
-from silotune.training.adapter import find_adapter
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.assembly import check_checkpoint
 from silotune.training.backbone import load_backbone
@@ -105,7 +105,7 @@ def prepare(job: Job) -> Setup:
         _check_canaries(job, simulation, architecture)
     weights, earlier = initial_weights(architecture, job.seed), []
     if job.start_from:
-        adapter = find_adapter(Path(job.start_from))
+        adapter = open_adapter(Path(job.start_from))
         weights, earlier = earlier_weights(job, adapter, weights), earlier_runs(adapter)
     validator = Validator(job, job.validation) if job.validation else None
     shared = _shared(spec, simulation, schedules)

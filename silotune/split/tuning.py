@@ -10,6 +10,7 @@ import safetensors.torch
 import torch
 
 from silotune.io.atomic import write_atomically
+from silotune.io.checksums import checksum_of_tensors
 from silotune.split.layers import Layers
 
 Shapes = dict[str, tuple[int, ...]]
@@ -67,7 +68,7 @@ class Tuning:
 def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], header: str) -> bytes:
     """Durably, and all or nothing. Returns what was written."""
     plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    content = safetensors.torch.save(plain, {"silotune": header})
+    content = safetensors.torch.save(plain, {"silotune": header, "sha256": _checksum(header, plain)})
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     write_atomically(path, content)
     return content
@@ -75,4 +76,15 @@ def save_tensors(path: Path, tensors: Mapping[str, torch.Tensor], header: str) -
 
 def load_tensors(path: Path) -> tuple[dict[str, torch.Tensor], str]:
     with safetensors.safe_open(path, "pt") as file:
-        return file.get_tensors(), (file.metadata() or {}).get("silotune", "")
+        tensors, metadata = file.get_tensors(), file.metadata() or {}
+    header = metadata.get("silotune", "")
+    # Up to version 0.2 there was no checksum.
+    if metadata.keys() - {"silotune"} and metadata.get("sha256") != _checksum(header, tensors):
+        raise ValueError(f"{path} does not match its checksum.")
+    return tensors, header
+
+
+def _checksum(header: str, tensors: Mapping[str, torch.Tensor]) -> str:
+    return checksum_of_tensors(
+        header, {name: each.reshape(-1).view(torch.uint8).numpy() for name, each in tensors.items()}
+    )

@@ -16,13 +16,14 @@ _GRADIENT_BYTES = {"cpu": 2**28, "cuda": 2**32}
 def choose_device(compute: Compute) -> torch.device:
     if compute.device == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    device = torch.device(compute.device)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+    # PyTorch refuses an index such as 01, and wraps a large one round to a small one.
+    kind, _, index = compute.device.partition(":")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
         raise InputError(
             f"`compute.device` is '{compute.device}', but PyTorch sees {torch.cuda.device_count()} GPUs. "
             'Check the driver and that PyTorch is a CUDA build, or set device = "cpu".'
         )
-    return device
+    return torch.device(kind, int(index)) if index else torch.device(kind)
 
 
 def choose_dtype(compute: Compute, device: torch.device) -> torch.dtype:

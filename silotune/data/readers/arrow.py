@@ -26,6 +26,8 @@ def parse_parquet(raw: bytes, source: str, limits: Limits) -> Parsed:
         size = sum(file.metadata.row_group(at).total_byte_size for at in range(file.num_row_groups))
         limits.check(source, size=size, rows=file.metadata.num_rows)
         table = file.read(use_threads=False)
+    except MemoryError:
+        raise
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise InputError(f"{source} is not a readable Parquet file ({_brief(error)}). Export it again.") from None
     return _from_arrow(table, source, limits)
@@ -48,6 +50,8 @@ def read_saved(folder: Path, source: str, limits: Limits) -> Parsed:
         limits.check(source, size=sum((folder / shard["filename"]).stat().st_size for shard in shards))
         tables = [pyarrow.ipc.open_stream((folder / shard["filename"]).read_bytes()).read_all() for shard in shards]
         return _from_arrow(pyarrow.concat_tables(tables), source, limits) if tables else Parsed()
+    except MemoryError:
+        raise
     except (pyarrow.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{source} is not a readable data set ({_brief(error)}). Save it again.") from None
 
@@ -68,6 +72,8 @@ def read_hub(source: str, limits: Limits) -> Parsed:
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     try:
         table = datasets.load_dataset(parts["name"], parts["config"], split=parts["split"]).with_format("arrow")[:]
+    except MemoryError:
+        raise
     except Exception as error:  # The package raises its own errors, the hub's and the HTTP client's.
         raise InputError(
             f"{source} could not be loaded ({_brief(error)}). Check its name, configuration and split, and the network."
