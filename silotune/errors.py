@@ -28,6 +28,9 @@ class FullDiskError(RunError, OSError):
     def __str__(self) -> str:
         return f"Cannot write to {self.filename}: {self.strerror}. Free some space, and try again."
 
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return type(self), self.args
+
 
 class RefusalError(InputError):
     """A site declines a request.

@@ -10,6 +10,7 @@ from flwr.serverapp import Grid
 
 from silotune.io.logs import printable
 from silotune.protocol import polling, wire
+from silotune.protocol.update import DIVERGED, any_diverged
 from silotune.schema.messages import Answer, Failed, Refused, Reply
 from silotune.schema.run import SiteRound
 from silotune.training.architecture import Weights
@@ -80,7 +81,8 @@ def outcomes(sent: Mapping[Key, Message], replies: Iterable[Message]) -> dict[Ke
 
 def reasons(report: Mapping[str, SiteRound]) -> str:
     """Why the first few of a round's dropouts dropped out."""
-    return " ".join([f"Site '{name}': {site.dropped}." for name, site in report.items() if site.dropped][:3])
+    said = [f"Site '{name}': {site.dropped}." for name, site in report.items() if site.dropped][:3]
+    return " ".join([*said, DIVERGED] if any_diverged(report.values()) else said)
 
 
 def _start_times(grid: Grid) -> dict[int, str]:

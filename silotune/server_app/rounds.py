@@ -1,15 +1,21 @@
 """The rounds of a run. Flower's own `Strategy.start` has no checkpoint, resume or early stop."""
 
+import logging
 import time
 from dataclasses import replace
 
+import numpy as np
 from flwr.serverapp import Grid
 
+from silotune.errors import RunError
+from silotune.protocol.update import DIVERGED, any_diverged
 from silotune.schema.metrics import Scores, signed
 from silotune.schema.run import Progress, Round, SiteRound
 from silotune.server_app.checkpoint import Checkpoint
 from silotune.server_app.validation import Validator
 from silotune.strategies import SiteFedAvg
+
+log = logging.getLogger(__name__)
 
 
 class Rounds:
@@ -34,6 +40,10 @@ class Rounds:
         number, noise_factor, began = len(progress.history) + 1, strategy.noise_factor, time.monotonic()
         trained = strategy.train_round(self._grid, number, checkpoint.weights)
         weights, sites = trained.weights or checkpoint.weights, dict(trained.sites)
+        if not all(np.isfinite(value).all() for value in weights.values()):
+            raise RunError(f"After round {number} the weights are not finite. {DIVERGED}")
+        if any_diverged(sites.values()):
+            log.warning("If updates keep being dropped like that, lower `training.learning_rate`.")
         for name, scores in strategy.evaluate_round(self._grid, number, weights, final=False).items():
             used = account.budget_used if (account := strategy.accounts[name]) else None
             sites[name] = sites.get(name, SiteRound()).model_copy(update={"metrics": scores, "budget_used": used})

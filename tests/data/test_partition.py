@@ -126,3 +126,11 @@ def test_take_units_gives_nested_subsets_of_whole_units():
     assert set(taken) < set(take_units(records, 20, 0))
     assert taken != take_units(records, 10, 1)
     assert take_units(records, 99, 0) == records
+
+
+def test_a_split_by_column_has_the_same_limit_on_sites():
+    wards = [f"w{number}" for number in range(1001)]
+    assert len(by_ward(wards[:1000])) == 1000
+    assert len(by_ward(wards, groups={"first": wards[:500], "second": wards[500:]})) == 2
+    with pytest.raises(InputError, match="makes 1,001 sites, above the limit of 1,000"):
+        by_ward(wards)

@@ -1,8 +1,11 @@
+import errno
 import os
+import pickle
 
 import pytest
 
-from silotune.io.atomic import replacing_folder, write_atomically
+from silotune.errors import FullDiskError
+from silotune.io.atomic import replacing_folder, write_atomically, write_new
 
 
 def fail(*_):
@@ -45,3 +48,22 @@ def test_a_failed_replacement_leaves_the_old_folder(tmp_path, monkeypatch, faili
     with pytest.raises(OSError, match="full"), replacing_folder(folder) as partial:
         (partial / "new").touch()
     assert [str(path.relative_to(tmp_path)) for path in tmp_path.rglob("*")] == ["adapter", "adapter/old"]
+
+
+def test_a_full_disk_is_one_error_and_leaves_nothing_behind(tmp_path):
+    def export():
+        with replacing_folder(tmp_path / "out") as partial:
+            (partial / "config.json").write_text("{}")
+            # As `tokenizers` reports it.
+            raise Exception("No space left on device (os error 28)")
+
+    with pytest.raises(FullDiskError, match="out: No space left on device") as caught:
+        export()
+    assert (pickle.loads(pickle.dumps(caught.value)).errno, list(tmp_path.iterdir())) == (errno.ENOSPC, [])
+
+
+def test_a_new_file_takes_no_others_place(tmp_path):
+    write_new(tmp_path / "out.csv", b"first")
+    with pytest.raises(FileExistsError):
+        write_new(tmp_path / "out.csv", b"second")
+    assert (tmp_path / "out.csv").read_bytes() == b"first"

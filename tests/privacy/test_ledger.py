@@ -9,6 +9,7 @@ import pytest
 from silotune.errors import InputError, RefusalError
 from silotune.privacy.budget import Budget
 from silotune.privacy.ledger import Ledger
+from silotune.privacy.ledger_format import FORMAT
 from silotune.schema.site import Site
 from silotune.schema.spec import JobSpec
 
@@ -116,7 +117,7 @@ def test_a_lost_or_damaged_ledger_stops_the_site_and_is_not_replaced(ledger, dam
         ledger.path.unlink()
     elif damage == "newer":
         with closing(sqlite3.connect(ledger.path)) as db:
-            db.execute("PRAGMA user_version = 4")
+            db.execute(f"PRAGMA user_version = {FORMAT + 1}")
     else:
         ledger.path.write_bytes(b"" if damage == "empty" else b"not a database" * 100)
     with pytest.raises(InputError, match="Restore the file"):

@@ -1,6 +1,7 @@
 """Whole runs: the commands, the run folder, and going on after either side has died."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -231,3 +232,14 @@ def test_matthews_correlation_is_scikit_learns():
     logits = generator.normal(size=(60, 3)) + np.eye(3)[labels]
     measures = single_label([Record(0, "", label=int(label)) for label in labels], logits, ["a", "b", "c"])
     assert matthews(measures) == pytest.approx(matthews_corrcoef(labels, logits.argmax(1)))
+
+
+def test_a_damaged_checkpoint_or_a_lost_adapter_is_not_passed_over(job, unbroken, tmp_path):
+    run = shutil.copytree(unbroken.folder, tmp_path / "run")
+    checkpoint = run / "checkpoints/latest.safetensors"
+    checkpoint.write_bytes(checkpoint.read_bytes()[:-512] + bytes(512))
+    with pytest.raises(silotune.InputError, match=r"latest\.safetensors is missing or damaged"):
+        split_predict(run, ["mild"], local=True)
+    shutil.rmtree(run / "adapter")
+    with pytest.raises(silotune.InputError, match="adapter is missing or damaged"):
+        split_train(job, local=True, out=run, resume=True)
