@@ -57,14 +57,18 @@ class Checksums:
         return listed
 
     def _read(self) -> dict[Path, str] | None:
-        lines = self.path.read_bytes().splitlines(keepends=True) if self.path.exists() else []
+        if not self.path.exists():
+            return {}
+        lines = self.path.read_bytes().splitlines(keepends=True)
         entries = [entry for line in lines if (entry := _LINE.fullmatch(line))]
-        if len(entries) < len(lines):
+        if not entries or len(entries) < len(lines):
             return None
         return {self.folder / entry[2].decode(errors="replace"): entry[1].decode() for entry in entries}
 
     def _write(self, listed: dict[Path, str]) -> None:
-        if listed != self._read():
+        if not listed:
+            self.path.unlink(missing_ok=True)
+        elif listed != self._read():
             lines = (f"{digest}  {file.relative_to(self.folder)}\n" for file, digest in sorted(listed.items()))
             write_atomically(self.path, "".join(lines).encode())
 

@@ -1,6 +1,7 @@
 """A site's durable record of what it has spent: one SQLite file of events, which are only ever added."""
 
 import logging
+import os
 import sqlite3
 import uuid
 from collections.abc import Iterator
@@ -28,6 +29,7 @@ SCORES, EXACT_SCORES, RECOVERED = "scores", "exact scores", "recovered"
 # A server that goes back to its checkpoint before the last asks for two rounds again.
 _SLOTS = {"train": ("train", "train, second")}
 _ROOM_FOR_A_JOURNAL = 2**18
+_UNREADABLE = (sqlite3.SQLITE_IOERR_READ, sqlite3.SQLITE_IOERR_CORRUPTFS)
 
 
 class LedgerError(InputError):
@@ -224,7 +226,7 @@ def _failure(path: Path, error: Exception) -> Exception:
         return FullDiskError(path)
     if code == sqlite3.SQLITE_BUSY:
         return LedgerAccessError(f"Another process has held the ledger {path} for a minute. Wait for it, or stop it.")
-    if code in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY) and _may_exist(path):
+    if _refused_by_disk(path, getattr(error, "sqlite_errorcode", 0)):
         # This is all that SQLite says of a quota, or of a disk with no room for one more file.
         try:
             require_room(path.parent, _ROOM_FOR_A_JOURNAL)
@@ -242,9 +244,13 @@ def _failure(path: Path, error: Exception) -> Exception:
     )
 
 
-def _may_exist(path: Path) -> bool:
+def _refused_by_disk(path: Path, code: int) -> bool:
+    """A file that is missing or cannot be read back is lost, and so is one whose own header says it is read-only."""
     with suppress(PermissionError):
-        return path.is_file()
+        if code & 0xFF == sqlite3.SQLITE_READONLY:
+            return not (os.access(path, os.W_OK) and os.access(path.parent, os.W_OK))
+        failed = code & 0xFF in (sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN)
+        return failed and code not in _UNREADABLE and path.is_file()
     return True
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from silotune.client_app.embedded import embedded_sites
 from silotune.eval.scores import Samples, resample
 from silotune.io.atomic import write_atomically
 from silotune.io.files import load_json, save_json
@@ -141,4 +142,5 @@ def _train(job: Job, run: RunFolder) -> None:
         shutil.rmtree(run.path, ignore_errors=True)
     given = as_document(job)
     job = Job.model_validate(given)
-    run_embedded(run.resumed(job, given) if resume else job, run, resume)
+    with embedded_sites():
+        run_embedded(run.resumed(job, given) if resume else job, run, resume)
