@@ -127,9 +127,8 @@ def split_train(
         if not resume:
             RunFolder.choose(folder.path, "", resume=False)
             folder.begin(0o700)
-            with folder.checksums.changing(folder.job, folder.manifest):
-                write_atomically(folder.job, tomli_w.dumps(as_document(loaded)).encode())
-                save_json(folder.manifest, Manifest(run=run, sites=[], simulated=False, data_digests=examples.digests))
+            write_atomically(folder.job, tomli_w.dumps(as_document(loaded)).encode())
+            folder.save_manifest(Manifest(run=run, sites=[], simulated=False, data_digests=examples.digests))
         if not (folder.summary.exists() and load_json(folder.summary, SplitSummary).status == "completed"):
             _train(client, evaluator, run, examples, folder, record, on_step)
         elif not is_whole(folder.adapter):

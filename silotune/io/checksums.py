@@ -41,6 +41,11 @@ class Checksums:
     def record(self, files: Iterable[Path]) -> None:
         self._write(self._listed() | {file: _digest(file) for file in files})
 
+    def write(self, file: Path, content: bytes) -> None:
+        """For a file that is new, or can be made again. Its checksum goes first, so it never exists unchecked."""
+        self._write(self._listed() | {file: hashlib.sha256(content).hexdigest()})
+        write_atomically(file, content)
+
     @contextmanager
     def changing(self, *files: Path) -> Iterator[None]:
         """The files are off the list meanwhile, so that a crash between the two writes does not look like damage."""

@@ -75,7 +75,11 @@ def save_toml(path: Path, model: BaseModel) -> None:
 
 
 def save_json(path: Path, model: BaseModel) -> None:
-    write_atomically(path, model.model_dump_json(indent=2).encode() + b"\n")
+    write_atomically(path, json_bytes(model))
+
+
+def json_bytes(model: BaseModel) -> bytes:
+    return model.model_dump_json(indent=2).encode() + b"\n"
 
 
 def csv_text(rows: Iterable[Iterable[Any]]) -> str:

@@ -19,11 +19,11 @@ from silotune.io.disk import writing
 from silotune.io.files import (
     apply_overrides,
     full_path,
+    json_bytes,
     load_json,
     load_json_lines,
     load_toml,
     read_toml,
-    save_json,
     save_toml,
 )
 from silotune.io.resuming import changed_keys
@@ -252,9 +252,13 @@ class RunFolder:
             cut=setup.cut,
             earlier=setup.earlier,
         )
-        with self.checksums.changing(self.manifest, self.job, *self._site_files()):
-            save_json(self.manifest, manifest)
+        self.save_manifest(manifest)
         return manifest
+
+    def save_manifest(self, manifest: Manifest) -> None:
+        """The last step of creating a run, which exists from then on."""
+        self.checksums.record([self.job, *self._site_files()])
+        self.checksums.write(self.manifest, json_bytes(manifest))
 
     def _site_files(self) -> list[Path]:
         """Those of the simulated sites, but for the ledgers and logs, which carry their own checksums."""

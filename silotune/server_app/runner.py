@@ -15,7 +15,7 @@ from silotune.errors import InputError, RunError, SilotuneError
 from silotune.io.atomic import write_atomically
 from silotune.io.checksums import checksummed_folder
 from silotune.io.disk import require_room_for_round, writing
-from silotune.io.files import save_json
+from silotune.io.files import json_bytes, save_json
 from silotune.privacy.mechanisms import mechanism_of
 from silotune.progress import watcher
 from silotune.protocol import wire
@@ -51,9 +51,9 @@ def run_job(grid: Grid, setup: Setup, folder: RunFolder, resume: bool, records: 
         checkpoint = Checkpoint.newest(folder.checkpoint, setup.weights, summary.rounds if summary else None)
         kept = Records(None if manifest.simulated else records or folder.records)
         run = Run(grid, setup, folder, manifest, kept, checkpoint)
-        return (
-            run.complete(completed) if completed and completed.rounds == len(checkpoint.progress.history) else run.run()
-        )
+        if completed and completed.rounds == len(checkpoint.progress.history):
+            return run.complete(completed)
+        return run.run()
 
 
 def _has_metrics(folder: RunFolder, summary: Summary) -> bool:
@@ -81,7 +81,7 @@ class Run:
         try:
             self._save_summary("running")
             self._train()
-            summary = self._finish()
+            return self._finish()
         except (KeyboardInterrupt, SystemExit):
             self._save_ending("interrupted")
             raise
@@ -89,8 +89,6 @@ class Run:
             cause = str(error) if isinstance(error, SilotuneError) else f"{type(error).__name__}: {error}"
             self._save_ending("failed", cause)
             raise
-        self._folder.checksums.record([self._folder.summary, self._folder.metrics])
-        return summary
 
     def complete(self, summary: Summary) -> Summary:
         """Write again what a finished run has lost, and send its adapter to the sites that missed it."""
@@ -105,10 +103,7 @@ class Run:
             self._strategy.calibration = load_calibration(folder.adapter)
             missed = self._strategy.deliver(self._grid, arrays, summary.undelivered)
             summary = summary.model_copy(update={"undelivered": missed})
-        with folder.checksums.changing(folder.summary, folder.metrics):
-            self._save_metrics()
-            save_json(folder.summary, summary)
-        folder.write_report(summary)
+        self._save_result(summary)
         return summary
 
     def _train(self) -> None:
@@ -130,8 +125,7 @@ class Run:
                 logged(checkpoint.progress.history[-1])
                 if self._job.keep_rounds:
                     file = self._folder.round_weights(len(checkpoint.progress.history))
-                    with self._folder.checksums.changing(file):
-                        write_atomically(file, safetensors.numpy.save(checkpoint.weights))
+                    self._folder.checksums.write(file, safetensors.numpy.save(checkpoint.weights))
                 checkpoint.save(self._folder.checkpoint)
                 self._checkpoint = checkpoint
                 self._save_summary("running")
@@ -160,7 +154,7 @@ class Run:
             )
 
     def _finish(self) -> Summary:
-        checkpoint, folder = self._checkpoint, self._folder
+        checkpoint = self._checkpoint
         progress = checkpoint.progress
         if not any(site.steps and not site.dropped for result in progress.history for site in result.sites.values()):
             raise RunError("No round had a usable update, for want of budget or of sites. Start a new run.")
@@ -186,9 +180,14 @@ class Run:
         if not self._manifest.simulated:
             missed = self._strategy.deliver(self._grid, wire.to_record(weights))
             summary = summary.model_copy(update={"undelivered": missed})
-        folder.write_report(summary)
-        save_json(folder.summary, summary)
+        self._save_result(summary)
         return summary
+
+    def _save_result(self, summary: Summary) -> None:
+        folder = self._folder
+        folder.checksums.write(folder.metrics, self._metrics())
+        folder.write_report(summary)
+        folder.checksums.write(folder.summary, json_bytes(summary))
 
     def _write_adapter(self, summary: Summary, weights: Weights) -> None:
         adapter = self._folder.adapter
@@ -217,14 +216,14 @@ class Run:
         with suppress(OSError, SilotuneError):
             self._save_summary(status, error)
 
-    def _save_metrics(self) -> None:
+    def _metrics(self) -> bytes:
         lines = (f"{result.model_dump_json()}\n" for result in self._checkpoint.progress.history)
-        write_atomically(self._folder.metrics, "".join(lines).encode())
+        return "".join(lines).encode()
 
     def _save_summary(self, status: Status, error: str | None = None, waiting: str | None = None) -> None:
         history = self._checkpoint.progress.history
         latest = {name: site.metrics for result in history for name, site in result.sites.items() if site.metrics}
-        self._save_metrics()
+        write_atomically(self._folder.metrics, self._metrics())
         summary = self._summary(status, latest).model_copy(update={"error": error, "waiting": waiting})
         save_json(self._folder.summary, summary)
 

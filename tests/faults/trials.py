@@ -33,6 +33,7 @@ from safetensors.numpy import load_file
 from silotune.cli.main import main as silotune
 from silotune.privacy.ledger import Ledger
 from silotune.privacy.stream import SecureStream
+from silotune.strategies import powerdp
 from tests import jobs, tiny
 
 JOBS = {
@@ -381,20 +382,27 @@ def small_disk(path):
         subprocess.run(["umount", path], check=True)
 
 
+def fix_the_noise():
+    SecureStream.__init__.__defaults__ = (bytes(32),)
+    # PowerDP deals its draws to the tensors in the order in which they come, and a checkpoint does not keep that.
+    mean = powerdp.clipped_mean
+    powerdp.clipped_mean = lambda weights, *others: mean(dict(sorted(weights.items())), *others)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--trials", type=int, default=500)
-    parser.add_argument("--first", type=int, default=0, help="the number of the first trial, which is its seed")
+    parser.add_argument("--only", type=int, nargs="+", help="run just these trials; a trial's number is its seed")
     parser.add_argument("--jobs", nargs="+", choices=JOBS, default=list(JOBS))
     options = parser.parse_args()
     # A fork cannot use its parent's threads or GPU.
     os.environ.update(CUDA_VISIBLE_DEVICES="", TOKENIZERS_PARALLELISM="false", HF_HUB_OFFLINE="1")
     torch.set_num_threads(1)
-    SecureStream.__init__.__defaults__ = (bytes(32),)
+    fix_the_noise()
     outcomes = Counter()
     with tempfile.TemporaryDirectory() as root, small_disk(Path(root, "disk")) as disk:
         bench = Bench(Path(root), disk, options.jobs)
-        for number in range(options.first, options.first + options.trials):
+        for number in options.only or range(options.trials):
             chance = random.Random(number)
             command, fault = COMMANDS[number // len(FAULTS) % len(COMMANDS)], FAULTS[number % len(FAULTS)]
             trial = Trial(bench, chance.choice(options.jobs), command, chance)

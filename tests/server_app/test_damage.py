@@ -154,7 +154,7 @@ def test_a_recalibrated_adapter_has_its_own_checksums(stored, tmp_path):
 @pytest.mark.parametrize("resume", [False, True])
 def test_a_run_that_died_before_its_manifest_begins_again(stored, tmp_path, monkeypatch, resume):
     with monkeypatch.context() as patch:
-        patch.setattr(run_folder, "save_json", no_room)
+        patch.setattr(run_folder, "json_bytes", no_room)
         with pytest.raises(FullDiskError):
             silotune.run(stored.job, out=tmp_path)
     assert ((tmp_path / "sites/south/ledger.sqlite").exists(), (tmp_path / "run.json").exists()) == (True, False)
