@@ -9,10 +9,11 @@ from flwr.clientapp import ClientApp
 from pydantic import BaseModel, Field
 
 from silotune import __version__
+from silotune.client_app.embedded import STORAGE_ERRORS, stops_the_run
 from silotune.client_app.engine import in_simulation_engine
 from silotune.client_app.handler import RequestHandler
 from silotune.client_app.replies import Result, build_reply, refusal, unlogged
-from silotune.errors import RefusalError, SilotuneError
+from silotune.errors import RefusalError, RunError, SilotuneError
 from silotune.io.files import load_toml
 from silotune.io.logs import trace
 from silotune.privacy.flood import FLOOD, NOTICE, is_flooded
@@ -81,8 +82,11 @@ def _respond(
         log.log(logging.ERROR if cause.rule == "ledger" else logging.INFO, "Site '%s' refused: %s", site.name, cause)
         result = refusal(site.name, cause)
     except Exception as error:
+        if stops_the_run(error):
+            raise
         said = error if isinstance(error, SilotuneError) else trace(error)
-        log.error("Site '%s' failed: %s", site.name, said, exc_info=site.log_causes)
+        explained = isinstance(error, (*STORAGE_ERRORS, RunError))
+        log.error("Site '%s' failed: %s", site.name, said, exc_info=site.log_causes and not explained)
         result = Result(Failed())
     return build_reply(message, request, result, site.name, outbound)
 

@@ -22,6 +22,7 @@ from silotune.eval.fairness import spreads
 from silotune.eval.noisy import noisy_scores, unit_norm
 from silotune.eval.scorers import Scorer, load_scorers
 from silotune.eval.scores import score
+from silotune.io.disk import require_room_for_round
 from silotune.io.files import full_path
 from silotune.privacy.budget import Budget
 from silotune.privacy.consent import require_consent
@@ -150,6 +151,7 @@ class RequestHandler:
     def _round(self, weights: Weights, masks: Masks | None) -> tuple[int, Weights] | None:
         request, spec, cohort = self._request, self._spec, len(masks.cohort) if masks else 1
         # All that can fail for want of a file or a model comes first, so that it costs nothing.
+        require_room_for_round(self._ledger.path.parent, self._architecture.size)
         learner, public = self._learner(), Weights()
         if self._budget:
             # Another program may have taken a real site's GPU since the last round.

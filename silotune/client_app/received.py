@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from silotune.errors import RefusalError
-from silotune.io.atomic import replacing_folder
+from silotune.io.checksums import checksummed_folder
 from silotune.schema.calibration import Calibration
 from silotune.schema.run import AdapterInfo
 from silotune.training.adapter import load_calibration, load_weights, save_adapter
@@ -28,7 +28,7 @@ def keep_adapter(
         ):
             raise RefusalError("adapter", "The site already holds another final adapter of this run.")
         return
-    with replacing_folder(folder) as partial:
+    with checksummed_folder(folder) as partial:
         save_adapter(partial, info, weights, architecture.source, calibration)
         (partial / "README.md").write_text(card, encoding="utf-8")
 

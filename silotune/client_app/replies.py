@@ -7,6 +7,7 @@ from typing import Any
 
 from flwr.app import Message
 
+from silotune.client_app.embedded import stops_the_run
 from silotune.errors import RefusalError, SilotuneError
 from silotune.io.logs import trace
 from silotune.privacy.outbound_log import OutboundLog
@@ -49,6 +50,8 @@ def build_reply(message: Message, request: Request | None, result: Result, site:
             log.info("Site '%s' withheld a reply: %s", site, cause)
             return _logged(message, request, refusal(site, cause), outbound)
     except Exception as error:
+        if stops_the_run(error):
+            raise
         log.error("Site '%s' is stopped: %s", site, error if isinstance(error, SilotuneError) else trace(error))
         reason = "The site cannot use its ledger or its log, and sends nothing until it can. Tell the site."
         return unlogged(message, Refused(site=site, rule="ledger", reason=reason))

@@ -18,6 +18,10 @@ WAITING = "approval"
 PAUSED = "paused"
 
 
+class UnknownJobError(InputError):
+    pass
+
+
 @dataclass(frozen=True)
 class Application:
     digest: str
@@ -50,7 +54,7 @@ class Approvals:
         with self._ledger.transaction() as db:
             found = applications(db, "WHERE digest >= ? AND digest < ? LIMIT 2", given, f"{given}g")
         if len(given) < SHORT or len(found) != 1:
-            raise InputError(f"'{start}' names no single job. Give a digest as `silotune site jobs` shows it.")
+            raise UnknownJobError(f"'{start}' names no single job. Give a digest as `silotune site jobs` shows it.")
         return found[0]
 
     def new_digests(self) -> list[str]:

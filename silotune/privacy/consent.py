@@ -3,7 +3,7 @@
 import hashlib
 import sqlite3
 
-from silotune.errors import InputError, RefusalError
+from silotune.errors import FullDiskError, InputError, RefusalError
 from silotune.privacy.approvals import WAITING, applications, check_open, take_effect
 from silotune.privacy.flood import AUTOMATIC_RUN, count_written
 from silotune.privacy.ledger import Ledger, LedgerError, count_charges
@@ -57,8 +57,7 @@ def require_consent(ledger: Ledger, run: str, spec: JobSpec, rule: str | None, *
 def approve(outbound: OutboundLog, shown: JobRequest, signature: Signature) -> None:
     """Raises `ChangedError` if the job has been decided on or run since it was shown, so that two people who approve
     at once permit one run, and an approval never undoes a rejection that its maker did not see."""
-    with outbound.ledger.transaction() as db:
-        outbound.settled(db)
+    with outbound.appending() as db:
         (now,) = applications(db, "WHERE digest = ?", shown.digest)
         if (now.state, now.runs, now.decisions) != (shown.state, shown.runs, shown.decisions):
             raise ChangedError("The job was decided on, or has run, since you looked. Read it again before you decide.")
@@ -68,16 +67,16 @@ def approve(outbound: OutboundLog, shown: JobRequest, signature: Signature) -> N
 def restrict(outbound: OutboundLog, action: Action, signature: Signature, shown: JobRequest | None = None) -> None:
     """Reject a job or pause the site. That takes effect whatever has happened meanwhile, and even with no log."""
     try:
-        with outbound.ledger.transaction() as db:
+        with outbound.appending() as db:
             _decide(db, outbound, action, signature, shown)
-    except LedgerError as error:
+    except (LedgerError, FullDiskError) as error:
         with outbound.ledger.transaction() as db:
             take_effect(db, action, shown.digest if shown else None)
         raise LedgerError(f"The {'job' if shown else 'site'} is {action}, but that is not logged. {error}") from None
 
 
 def unpause(outbound: OutboundLog, signature: Signature) -> None:
-    with outbound.ledger.transaction() as db:
+    with outbound.appending() as db:
         _decide(db, outbound, "unpaused", signature, None)
 
 

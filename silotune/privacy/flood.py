@@ -20,7 +20,7 @@ _RESERVE, _RESERVED_SHARE = 2**30, 0.05
 def is_flooded(outbound: OutboundLog) -> bool:
     """Whether a request gets only the fixed notice, which is logged once when that begins and not each time."""
     today = datetime.now(UTC).date().isoformat()
-    with outbound.ledger.transaction() as db:
+    with outbound.appending() as db:
         head = outbound.settled(db)
         # A new log is shorter than the one that it replaces.
         db.execute(

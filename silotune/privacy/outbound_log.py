@@ -8,13 +8,15 @@ import hashlib
 import os
 import sqlite3
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from silotune.errors import RefusalError
+from silotune.errors import FullDiskError, RefusalError
+from silotune.io.disk import writing
 from silotune.io.files import full_path
 from silotune.privacy.approvals import PAUSED, check_open, check_unpaused, take_effect
 from silotune.privacy.ledger import Ledger, LedgerError, count_charges, spending
@@ -57,6 +59,17 @@ class OutboundLog:
                     "the server's record of it, for `silotune site restore --record`.",
                 )
 
+    @contextmanager
+    def appending(self) -> Iterator[sqlite3.Connection]:
+        """A transaction in which a line may be added.
+
+        A line that the ledger missed is first committed by itself. Were this commit to fail too, on a full disk, the
+        log would be two lines ahead, which should show only that the ledger is an older copy.
+        """
+        self.check()
+        with self.ledger.transaction() as db:
+            yield db
+
     def check_label(self, request: Request, label: str, *, again: bool) -> None:
         """Before anything is spent on a vector that could not be sent. `again`: the vector is a stored one."""
         with self.ledger.transaction() as db:
@@ -65,7 +78,7 @@ class OutboundLog:
 
     def note_assumption(self, request: Request, population: str, dishonest_sites: int) -> None:
         """Log that a population's lifetime now rests on this few dishonest sites, unless it already did."""
-        with self.ledger.transaction() as db:
+        with self.appending() as db:
             head = self.settled(db)
             if db.execute(
                 "UPDATE populations SET dishonest_sites = :most WHERE name = :name "
@@ -81,7 +94,7 @@ class OutboundLog:
 
         Raises `RefusalError` where the site has since paused or withdrawn, or has masked another vector this way.
         """
-        with self.ledger.transaction() as db:
+        with self.appending() as db:
             head, charges = self.settled(db), count_charges(db)
             if not (notice := fields.get("rule") == PAUSED):
                 check_unpaused(db)
@@ -167,12 +180,14 @@ class OutboundLog:
         entry = Sent(number=head.number + 1, previous=head.hash, at=now, **fields)
         line = entry.model_dump_json(exclude_none=True).encode() + b"\n"
         try:
-            with os.fdopen(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
+            with writing(self.path), os.fdopen(os.open(self.path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
                 file.truncate(head.end)
                 file.seek(head.end)
                 file.write(line)
                 file.flush()
                 os.fsync(file.fileno())
+        except FullDiskError:
+            raise
         except OSError as error:
             raise LedgerError(f"Cannot write to {self.path}: {error.strerror}. Nothing leaves until it can.") from None
         adopt(db, entry, head.after(line))

@@ -156,7 +156,7 @@ def test_a_round_that_was_not_released_is_trained_and_charged_again(hospitals, m
 
 def test_the_server_stops_at_its_own_budget_even_if_the_sites_forget_theirs(hospitals):
     hospitals.train(keys())
-    for name in ("checkpoints/latest.safetensors", "summary.json"):
+    for name in ("checkpoints/latest.safetensors", "checkpoints/previous.safetensors", "summary.json"):
         (hospitals.run / name).unlink()
     for name in jobs.SITES:
         for file in ("ledger.sqlite", "ledger.outbound.jsonl"):

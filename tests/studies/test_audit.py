@@ -177,6 +177,8 @@ def received(tmp_path, model_of):
     jobs.Federation([site]).run_job(
         jobs.write_remote_job(tmp_path, model_of("bert"), ["north"], rounds=1), tmp_path / "run"
     )
+    # An operator who changes the files can change their checksums too.
+    (tmp_path / "run/adapter/SHA256SUMS").unlink()
     return site, tmp_path / "run/adapter"
 
 
@@ -254,6 +256,7 @@ def test_a_small_site_that_leaks_is_not_hidden_by_a_large_one_nor_one_that_was_n
 def test_a_model_that_overflows_is_no_pass(overfitted, tmp_path, command):
     run = shutil.copytree(overfitted, tmp_path / "run")
     file = run / "adapter/adapter_model.safetensors"
+    file.with_name("SHA256SUMS").unlink()
     save_file({name: value * (1e25 if ".lora_" in name else 1) for name, value in load_file(file).items()}, file)
     code, _, error = command("audit", run, "--max-auc", "0.6")
     assert (code, "not finite" in error) == (1, True)

@@ -78,6 +78,7 @@ HEAD, POOLER = "base_model.model.classifier.weight", "base_model.model.bert.pool
 )
 def test_an_adapter_whose_keys_do_not_match_is_refused(trained, tmp_path, edit, cause):
     path = shutil.copytree(trained, tmp_path / "adapter") / "adapter_model.safetensors"
+    path.with_name("SHA256SUMS").unlink()
     tensors = {name: value.clone() for name, value in load_file(path).items()}
     edit(tensors)
     save_file(tensors, path)

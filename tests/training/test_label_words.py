@@ -253,6 +253,7 @@ def test_start_from_refuses_where_only_one_side_has_words(trained, tmp_path, mod
 
 def test_an_adapter_that_changes_other_words_is_refused(trained, tmp_path):
     path = shutil.copytree(trained.adapter, tmp_path / "adapter") / "adapter_model.safetensors"
+    path.with_name("SHA256SUMS").unlink()
     tensors = {name: value.clone() for name, value in load_file(path).items()}
     tensors["base_model.model.lm_head.lora_B.weight"][0, 0] = 1.0
     save_file(tensors, path)

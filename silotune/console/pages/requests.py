@@ -14,7 +14,7 @@ from silotune.console.trials import basis_of
 from silotune.deploy.activity import approving_rules
 from silotune.deploy.outline import outline
 from silotune.errors import InputError
-from silotune.privacy.approvals import Approvals
+from silotune.privacy.approvals import Approvals, UnknownJobError
 from silotune.privacy.consent import ChangedError
 from silotune.privacy.ledger import LedgerError
 from silotune.schema.base import one_line
@@ -109,9 +109,7 @@ def reason_of(visit: Visit) -> str:
 def _request(visit: Visit, digest: str) -> JobRequest:
     try:
         application = Approvals(visit.outbound.ledger).find(digest)
-    except LedgerError:
-        raise
-    except InputError:
+    except UnknownJobError:
         raise HTTPException(404) from None
     try:
         request = visit.hospital.request(digest)

@@ -35,7 +35,8 @@ def _site_round(site: SiteRound) -> tuple[int, Tensors] | None:
         # A cached row was rounded along with the rest of an earlier sample, and a round may depend only on its own.
         update = site.on_wire(site.train(plan, sampled_by=paid, cached=site.spec.privacy.powerdp.level == "site"))
         if not all(np.isfinite(value).all() for value in update.values()):
-            raise FloatingPointError("The update is not finite. The job's learning rates may be too high.")
+            log.error("The update is not finite, and counts as zero. The job's learning rates may be too high.")
+            update = site.on_wire(None)
     except Exception as error:
         # The server would drop the site and name it, which is a release with no noise.
         log.error("The round failed, and its update counts as zero: %s", trace(error))
