@@ -43,10 +43,11 @@ NOT_ADMITTED = Fault("This site's key is not admitted, or was revoked.", "Send c
 
 def fleet_client(connection: Connection, ca: Path, key: EllipticCurvePrivateKey, timeout: float) -> FleetHttpClient:
     """It trusts `ca` alone, and follows no redirect."""
+    http = _http(connection, ca, timeout)
     interceptors = RuntimeVersionHttpInterceptor("SuperNode"), NodeAuthHttpInterceptor(key, key.public_key())
     client = FleetHttpClient(f"https://{connection.address}", interceptors=interceptors)
     client.close()
-    client._client = _http(connection, ca, timeout)
+    client._client = http
     return client
 
 
