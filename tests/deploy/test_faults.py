@@ -61,11 +61,12 @@ def kill_north(cluster, run, whole=False):
         worker.suspend()
         cluster.processes["north"].kill()
     worker.kill()
-    until(lambda: any(each["sites"]["north"]["dropped"] for each in cluster.rounds(run)))
-    server.suspend()
     if whole:
+        # At once, since Flower gives up on a server that is held for a minute.
         cluster.stop("north")
         cluster.start("north")
+    until(lambda: any(each["sites"]["north"]["dropped"] for each in cluster.rounds(run)))
+    server.suspend()
     until(lambda: "north" in cluster.online())
     server.resume()
 
