@@ -181,7 +181,7 @@ def test_a_budget_can_be_lowered_until_its_first_charge(operator, hospital):
 def test_a_run_with_no_budget_still_ends_with_its_rounds(tmp_path, model_of):
     operator = Operator(tmp_path, model_of("bert"), policy={"mechanisms": ["weight-noise"]})
     job = {"privacy": {"mechanism": "weight-noise"}}
-    answers = [operator.send("train", job=job, final=bool(turn % 2)) for turn in range(3)]
+    answers = [operator.send("train", job=job, noise_factor=factor) for factor in (1.0, 0.9, 0.8)]
     assert ([answer.steps for answer in answers[:2]], answers[2].rule, operator.tensors) == ([2, 2], "max_steps", {})
 
 

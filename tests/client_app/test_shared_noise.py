@@ -182,7 +182,10 @@ def test_a_label_gets_the_same_bytes_or_a_refusal(sites):
     sites.ask()
     assert (sites.north.tensors["release"].tobytes(), sites.north.charged()) == (first.tobytes(), 1)
     sites.ask(number=2)
-    assert (sites.ask().rule, sites.north.charged()) == ("label", 2)
+    sites.ask()
+    assert (sites.north.tensors["release"].tobytes(), sites.north.charged()) == (first.tobytes(), 2)
+    sites.ask(number=3)
+    assert (sites.ask().rule, sites.north.charged()) == ("label", 3)
 
 
 def test_a_ledger_that_is_rolled_back_answers_no_label_twice(sites, tmp_path):
@@ -255,7 +258,7 @@ def test_the_approval_gives_both_epsilons_and_the_condition(tmp_path, model_of):
     assert request.plan["Guarantee"] == (
         "epsilon 2, delta 1e-05, for each patient, if at most 1 other site is dishonest; epsilon 4.39 if all collude"
     )
-    assert request.plan["Trusted"].startswith("THE OTHER SITES")
+    assert request.plan["Trusted"].startswith("The other sites in the roster must be trusted")
     assert "lifetime epsilon holds only if" in request.plan["Cost"]
 
 

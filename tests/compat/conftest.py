@@ -27,13 +27,19 @@ class Release:
 
 
 @pytest.fixture(scope="session")
-def release(tmp_path_factory):
+def released_code(tmp_path_factory):
     git = ["git", "-C", HERE.parents[1]]
     if not shutil.which("git") or subprocess.run([*git, "cat-file", "-e", RELEASE], capture_output=True).returncode:
         pytest.skip(f"the git history here lacks the released commit {RELEASE}; fetch it with `git fetch --unshallow`")
-    tree, root = tmp_path_factory.mktemp("release"), tmp_path_factory.mktemp("stored")
+    tree = tmp_path_factory.mktemp("release")
     archive = subprocess.run([*git, "archive", RELEASE], stdout=subprocess.PIPE, check=True).stdout
     subprocess.run(["tar", "-x", "-C", tree], input=archive, check=True)
+    return tree
+
+
+@pytest.fixture(scope="session")
+def release(released_code, tmp_path_factory):
+    tree, root = released_code, tmp_path_factory.mktemp("stored")
     environment = os.environ | {"PYTHONPATH": str(tree), "CUDA_VISIBLE_DEVICES": "", "HF_HUB_OFFLINE": "1"}
     script = [sys.executable, "-P", HERE / "make_stored.py", root]
     made = subprocess.run(script, cwd=tree, env=environment, capture_output=True, text=True)

@@ -4,6 +4,7 @@ import html
 import re
 import socket
 import threading
+import time
 from contextlib import contextmanager
 
 import httpx
@@ -115,3 +116,13 @@ def sign_in(page, url, name, password=PASSWORD):
     page.keyboard.type(password)
     page.keyboard.press("Enter")
     page.get_by_role("button", name="Sign out").wait_for()
+
+
+def approve_at(officer, password):
+    """Try the newest request, and approve it."""
+    assert officer.sign_in("officer", password).status_code == 303
+    path = until(lambda: re.search(r"/requests/\w{64}", officer.get("/").text))[0]
+    officer.post(f"{path}/trial")
+    until(lambda: time.sleep(1) or "Run the trial again" in officer.get(path).text)
+    response = officer.post(f"{path}/approve", path, reason="To see it work")
+    assert response.status_code == 303, words(response)

@@ -240,6 +240,9 @@ def test_the_compose_file_reaches_the_console_and_its_certificate(tmp_path):
         yaml.safe_load(Hospital.create(tmp_path / name, name, overrides=overrides, **given).write_compose().read_text())
         for name, overrides in (("plain", []), ("served", tls))
     )
-    assert ("network_mode" in without["services"]["site"], served["services"]["site"]["network_mode"]) == (False, "host")
+    assert ("network_mode" in without["services"]["site"], served["services"]["site"]["network_mode"]) == (
+        False,
+        "host",
+    )
     mounts = {each["source"]: each["read_only"] for each in served["services"]["site"]["volumes"][:-1]}
     assert [mounts[str(file)] for file in files] == [True, True]

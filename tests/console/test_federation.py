@@ -13,7 +13,7 @@ from silotune import RunError
 from silotune.console.accounts import Accounts
 from silotune.console.store import Store
 from tests.browser import chromium
-from tests.console.rig import PASSWORD, Person, sign_in
+from tests.console.rig import PASSWORD, Person, approve_at, sign_in
 from tests.deploy.cluster import NGINX, Cluster, free_port, until
 
 pytestmark = pytest.mark.skipif(NGINX is None, reason="no nginx")
@@ -118,7 +118,7 @@ def test_from_a_request_to_a_printed_record(tmp_path, model_of):
     assert made == [(action, "officer") for action in ("rejected", "approved", "paused", "unpaused")]
 
 
-@pytest.mark.faults
+@pytest.mark.docs
 def test_the_demo_waits_for_three_approvals_and_leaves_nothing_running(tmp_path, model_of):
     overrides = ["--set", f"model={model_of('bert')}", "--set", "rounds=5"]
     command = [sys.executable, "-m", "silotune", "demo", "--federation", *overrides]
@@ -144,14 +144,6 @@ def read_until(process, words):
         assert line, said
         said += line
     return said
-
-
-def approve_at(officer, password):
-    assert officer.sign_in("officer", password).status_code == 303
-    path = until(lambda: re.search(r"/requests/\w{64}", officer.get("/").text))[0]
-    officer.post(f"{path}/trial")
-    until(lambda: "Run the trial again" in officer.get(path).text)
-    assert officer.post(f"{path}/approve", path, reason="To see it work").status_code == 303
 
 
 def test_the_demo_names_nginx_where_that_is_missing(command, monkeypatch, tmp_path):

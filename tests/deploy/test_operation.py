@@ -176,7 +176,10 @@ def test_a_site_compares_four_models_and_sends_nothing(operator, hospital, tmp_p
     assert result.arms["local"].federated_minus_this.value == pytest.approx(scores["federated"] - scores["local"])
     assert "no guarantee" in (folder / "tuned/README.md").read_text()
     assert len(silotune.predict(folder / "tuned", ["mild"])) == 1
-    assert "against training only here" in command("site", "evaluate", "--site", operator.site, "--set", "rounds=1")[1]
+    assert (
+        "against a model trained only here"
+        in command("site", "evaluate", "--site", operator.site, "--set", "rounds=1")[1]
+    )
     assert command("site", "evaluate", "--site", operator.site, "--set", "lora.rank=3")[0] == 2
     assert silotune.audit(hospital.adapter(), site=operator.site, overrides=["audit.parts=['memorization']"]).audit
     assert (hospital.log(), operator.charged()) == before

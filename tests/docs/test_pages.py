@@ -1,24 +1,23 @@
 import re
 import runpy
 import tomllib
-from pathlib import Path
 
 import pytest
 
 from silotune.schema.job import Job
 from silotune.schema.site import Site
-
-ROOT = Path(__file__).parents[1]
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+from tests.docs.pages import PAGES, ROOT, blocks
 
 
 def test_the_reference_is_that_of_the_code():
     assert (ROOT / "docs/reference.md").read_text() == runpy.run_path(ROOT / "docs/make_reference.py")["reference"]()
 
 
-@pytest.mark.parametrize(("page", "schema"), [("jobs.md", Job), ("deployment.md", Job), ("site.md", Site)])
-def test_a_pages_first_example_is_a_whole_valid_file(page, schema):
-    example = re.search(r"```toml\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)[1]
+@pytest.mark.parametrize(
+    ("page", "schema"), [("jobs.md", Job), ("deployment.md", Job), ("tutorial.md", Job), ("site.md", Site)]
+)
+def test_a_pages_first_whole_example_is_a_valid_file(page, schema):
+    example = next(block for block in blocks(page, "toml") if not block.startswith("["))
     assert schema.model_validate(tomllib.loads(example)).format == 1
 
 
