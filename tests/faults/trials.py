@@ -291,6 +291,9 @@ class Trial:
             spoil(file, how, chance)
             ending = bench.call(self.again())
             if ending.code == 0:
+                if self.command != "run":
+                    # It had no need of the file, and the judge may have.
+                    shutil.copy(copy / file.relative_to(bench.run), file)
                 self.judge()
                 return "right"
             # Which of a file and its checksum has changed, or of a ledger and its journal, nothing can tell.
