@@ -7,7 +7,8 @@ import hashlib
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from silotune.privacy.ledger_format import FORMAT, migrate
@@ -15,35 +16,73 @@ from silotune.privacy.ledger_format import FORMAT, migrate
 _COVERED = {"replies": "WHERE kind IN ('exact', 'unsent')"}
 _WRITES = (sqlite3.SQLITE_INSERT, sqlite3.SQLITE_UPDATE, sqlite3.SQLITE_DELETE)
 
-# A request takes many transactions, and verifying reads every row. So a file that is as this process left it is
-# verified again only after this many seconds.
 _TRUSTED_FOR = 60.0
-_left: dict[Path, tuple[tuple[int, ...], float]] = {}
+
+
+@dataclass
+class _Known:
+    """A ledger as this process left it. A request takes many transactions, and verifying reads every row, so this is
+    believed for `_TRUSTED_FOR` seconds."""
+
+    verified: float = field(default_factory=time.monotonic)
+    stamp: tuple[int, ...] = ()
+    checksums: dict[str, str] = field(default_factory=dict)
+    events: "hashlib._Hash | None" = None
+    last_event: int = 0
+
+    def checksum(self, db: sqlite3.Connection, table: str, definition: str) -> str:
+        """Events are only ever added, and there may be years of them, so only the new ones are read."""
+        digest, rows = hashlib.sha256(definition.encode()), _COVERED.get(table, "")
+        if table == "events":
+            digest, rows = (self.events, f"WHERE id > {self.last_event}") if self.events else (digest, rows)
+            self.events, (self.last_event,) = digest, db.execute("SELECT COALESCE(MAX(id), 0) FROM events").fetchone()
+        for row in db.execute(f"SELECT * FROM {_quoted(table)} NOT INDEXED {rows}"):
+            digest.update(ascii(row).encode())
+        return digest.hexdigest()
+
+
+_known: dict[Path, _Known] = {}
 
 
 @contextmanager
 def checked_transaction(db: sqlite3.Connection, path: Path) -> Iterator[None]:
     """Verify, migrate, and commit with new checksums. Raises `sqlite3.DatabaseError` for damage."""
     db.execute("BEGIN IMMEDIATE")
-    stamp, verified = _left.pop(path, ((), 0.0))
     written: set[str | None] = set()
+    rewritten: set[str | None] = set()
 
     def note(action: int, table: str | None, *_: str | None) -> int:
         if action in _WRITES:
             written.add(table)
+            rewritten.update([table] * (action != sqlite3.SQLITE_INSERT))
         return sqlite3.SQLITE_OK
 
     db.set_authorizer(note)
-    if stamp != _stamp(path) or time.monotonic() - verified > _TRUSTED_FOR:
-        verified = time.monotonic()
-        _verify(db)
+    known = _verified(db, path)
     migrate(db)
     yield
+    if rewritten & {"events", "sqlite_master"}:
+        known.events = None
     for table, definition in _tables(db).items() if written else ():
         if written & {table, "sqlite_master"}:
-            _record(db, table, _of_table(db, table, definition))
+            known.checksums[table] = known.checksum(db, table, definition)
+            _record(db, table, known.checksums[table])
     db.execute("COMMIT")
-    _left[path] = _stamp(path), verified
+    known.stamp, _known[path] = _stamp(path), known
+
+
+def _verified(db: sqlite3.Connection, path: Path) -> _Known:
+    known = _known.pop(path, None)
+    if known and time.monotonic() - known.verified < _TRUSTED_FOR:
+        if known.stamp == _stamp(path):
+            return known
+        # New checksums that hold show that another process has just verified the file and added to it, as a site's
+        # worker does all the time while its console watches.
+        with suppress(sqlite3.DatabaseError):
+            before = dict(known.checksums)
+            if _verify(db, known).checksums != before:
+                return known
+    return _verify(db, _Known())
 
 
 def check_structure(db: sqlite3.Connection, table: str | None = None) -> None:
@@ -60,21 +99,23 @@ def reply_is_sound(db: sqlite3.Connection, run: str, kind: str, request: str, co
     return _stored(db, f"{run} {kind}") in (None, _of_reply(request, content))
 
 
-def _verify(db: sqlite3.Connection) -> None:
+def _verify(db: sqlite3.Connection, known: _Known) -> _Known:
     """An older ledger gets its checksums here."""
     if db.execute("PRAGMA user_version").fetchone()[0] > FORMAT:
         # What its checksums cover is not known, and `migrate` refuses it by its number.
-        return
+        return known
     if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'checksums'").fetchone():
         check_structure(db)
         db.execute("CREATE TABLE checksums (name TEXT PRIMARY KEY, sha256 TEXT NOT NULL) WITHOUT ROWID")
-        return
+        return known
     for table, definition in _tables(db).items():
-        if _stored(db, table) != _of_table(db, table, definition):
+        known.checksums[table] = known.checksum(db, table, definition)
+        if _stored(db, table) != known.checksums[table]:
             raise sqlite3.DatabaseError(f"its table of {table} does not match its checksum")
         # A damaged index hides rows from a query, and not from the checksum.
         if table not in _COVERED:
             check_structure(db, table)
+    return known
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
@@ -95,11 +136,6 @@ def _of_reply(request: str, content: bytes) -> str:
     digest = hashlib.sha256(request.encode())
     digest.update(content)
     return digest.hexdigest()
-
-
-def _of_table(db: sqlite3.Connection, table: str, definition: str) -> str:
-    rows = db.execute(f"SELECT * FROM {_quoted(table)} NOT INDEXED {_COVERED.get(table, '')}").fetchall()
-    return hashlib.sha256(ascii((definition, rows)).encode()).hexdigest()
 
 
 def _tables(db: sqlite3.Connection) -> dict[str, str]:

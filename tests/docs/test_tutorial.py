@@ -1,4 +1,4 @@
-"""The tutorial, typed into a real shell, and then the other pages' commands for a site, in the federation that it makes."""
+"""The tutorial, typed into a real shell, and then the other pages' commands in the federation that it makes."""
 
 import csv
 import json

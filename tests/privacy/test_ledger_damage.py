@@ -128,3 +128,15 @@ def test_commits_that_fail_again_and_again_do_not_make_the_ledger_look_older_tha
             with pytest.raises(FullDiskError):
                 outbound.record(None, "failed", {})
     assert len(outbound.verify()[0]) == 1
+
+
+def test_another_process_may_add_charges_but_an_edit_in_place_is_found(ledger, monkeypatch):
+    with monkeypatch.context() as other_process:
+        other_process.setattr(ledger_checksums, "_known", {})
+        Budget(ledger, site(), spec(), RUN).charge(3, 1.0)
+    Budget(ledger, site(), spec(), RUN).charge(4, 1.0)
+    assert copied(ledger, ledger.path.read_bytes()).events("ward")[0].steps == 16
+    with closing(sqlite3.connect(ledger.path)) as db, db:
+        db.execute("UPDATE events SET steps = 0 WHERE round = 1")
+    with pytest.raises(LedgerError, match="table of events does not match its checksum"):
+        ledger.events("ward")
