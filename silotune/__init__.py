@@ -13,6 +13,9 @@ __version__ = "0.2.0"
 # Flower reads these when it is first imported, and would otherwise contact its makers.
 os.environ.setdefault("FLWR_TELEMETRY_ENABLED", "0")
 os.environ.setdefault("FLWR_DISABLE_UPDATE_CHECK", "1")
+# Loading a model contacts its own repository alone. Hugging Face's libraries would also report usage and fetch kernels.
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("USE_HUB_KERNELS", "0")
 
 if TYPE_CHECKING:
     from silotune.api.auditing import AuditResult, audit

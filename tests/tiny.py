@@ -30,6 +30,14 @@ INST = (
     "{% elif m.role == 'user' %}{{ '[INST] ' + m.content + ' [/INST]' }}"
     "{% else %}{{ ' ' + m.content + eos_token }}{% endif %}{% endfor %}"
 )
+REASONING = (
+    "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' }}"
+    "{{ '<think>\\n\\n</think>\\n\\n' if loop.last and m.role == 'assistant' }}{{ m.content }}<|im_end|>{{ '\\n' }}"
+    "{% endfor %}{{ '<|im_start|>assistant\\n<think>\\n' if add_generation_prompt }}\n"
+)
+DATED = HEADERS.replace(
+    "{{ bos_token }}", "{{ bos_token }}today is {{ strftime_now('%d %b %Y') if strftime_now is defined }}<|eot_id|>"
+)
 
 # Whole tokens in every vocabulary; other words are spelt out.
 _COMMON = """
@@ -45,15 +53,21 @@ def save_model(folder: Path, family: str, **changes: Any) -> Path:
     words = tokenizer(family)
     masked = family in (*ENCODERS, "xlm-roberta", "albert")
     auto = transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
+    text = "gemma3_text" if family == "gemma3" else family
     config = transformers.AutoConfig.for_model(
-        family,
+        text,
         vocab_size=len(words),
         initializer_range=0.1,
         pad_token_id=words.pad_token_id,
         bos_token_id=words.bos_token_id,
         eos_token_id=words.eos_token_id,
-        **_shape(family) | changes,
+        **_shape(text) | changes,
     )
+    if family == "gemma3":
+        # The tower is deeper than the language model, so that it shows if its layers are counted.
+        tower = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 4, "num_attention_heads": 2}
+        tower |= {"image_size": 8, "patch_size": 4}
+        config = transformers.Gemma3Config(text_config=config, vision_config=tower, mm_tokens_per_image=4)
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         auto.from_config(config).save_pretrained(folder)
@@ -96,6 +110,7 @@ def _shape(family: str) -> dict[str, Any]:
         | {"local_attention": 16, "classifier_pooling": "mean", "cls_token_id": 0, "sep_token_id": 2},
         "gemma3_text": grouped | {"sliding_window": 16, "sliding_window_pattern": 2, "query_pre_attn_scalar": 12},
         "phi3": common | {"num_key_value_heads": 2, "sliding_window": 16, "partial_rotary_factor": 0.75},
+        "gpt_neox": common,
         "cohere": grouped | {"logit_scale": 0.25},
         "albert": common | {"embedding_size": 16},
         "gemma2": grouped | {"sliding_window": 16, "query_pre_attn_scalar": 8, "final_logit_softcapping": 3.0},
@@ -129,7 +144,7 @@ def tokenizer(family: str) -> Any:
         )
     if family == "llama":
         return causal_tokenizer(CHATML, "<|im_start|>", eos="<|im_end|>", pad="<|im_end|>")
-    if family in ("gemma2", "gemma3_text"):
+    if family in ("gemma2", "gemma3_text", "gemma3"):
         return causal_tokenizer(HEADERS, "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", pad="<pad>")
     return causal_tokenizer(INST, metaspace=True)
 

@@ -49,6 +49,24 @@ class Hole:
         return self.space + clean(content.rstrip() if self.trim_end else content)
 
 
+@dataclass(frozen=True, slots=True)
+class Frame:
+    """How a stock tokenizer builds one prompt: `opening`, the tokens of `before + text + after`, and `closing`."""
+
+    opening: list[int]
+    before: str
+    after: str
+    closing: list[int]
+    trims: tuple[bool, bool]
+    """Whether the text loses the space at its start, and at its end."""
+    anchored: bool
+    """Whether the middle is read otherwise than at the start of a text, where SentencePiece adds a space."""
+    unflagged: list[str]
+    """The control tokens that the tokenizer does not know to be special."""
+    forged: list[int]
+    """Those that it gives even where it reads their spelling as text."""
+
+
 class ChatFormat:
     """The template sees roles and never content, so that we know which characters are whose.
 
@@ -79,6 +97,7 @@ class ChatFormat:
             or number == tokenizer.eos_token_id
             or (token.content.strip() and token.content in template)
         }
+        self._controls = controls
         self._aliases = {token.content: f"{_ALIAS}{number}{_ALIAS}" for number, token in controls.items()}
         self._spellings = re.compile("|".join(map(re.escape, sorted(self._aliases, key=len, reverse=True))))
         self._backend.add_special_tokens([AddedToken(spelling, special=True) for spelling in self._aliases])
@@ -104,6 +123,29 @@ class ChatFormat:
             ]
             for encoding in self._backend.encode_batch(list(texts), add_special_tokens=False)
         ]
+
+    def frame(self, plain: bool) -> Frame:
+        """Around a single question, or with `plain` around a text that is to be continued."""
+        unflagged = [token.content for token in self._controls.values() if not token.special]
+        spelt = self._backend.encode_batch(list(self._aliases), add_special_tokens=False)
+        forged = sorted(self._forged.intersection(number for each in spelt for number in each.ids))
+        if plain:
+            return Frame(self.start_ids, "", "", [], (False, False), False, unflagged, forged)
+        question, answer = (self.holes(("user", "assistant"))[at] for at in (0, -1))
+        opening, alias, before = question.before.rpartition(_ALIAS)
+        opening, before = opening + alias, before + question.space
+        after, alias, closing = answer.before.partition(_ALIAS)
+        closing, trim_start, trim_end = alias + closing, question.trim_start, question.trim_end
+        # A control token may swallow the space beside it.
+        if opening and self._controls[int(opening.split(_ALIAS)[-2])].rstrip:
+            before = before.lstrip()
+            trim_start |= not before
+        if closing and self._controls[int(closing.split(_ALIAS)[1])].lstrip:
+            after = after.rstrip()
+            trim_end |= not after
+        texts = [opening, closing, f"{before}a", f"{opening}{before}a"]
+        first, last, alone, within = ([token[0] for token in tokens] for tokens in self.tokenise(texts))
+        return Frame(first, before, after, last, (trim_start, trim_end), first + alone != within, unflagged, forged)
 
     def _holes(self, roles: tuple[str, ...]) -> tuple[Hole, ...]:
         """The layout of a conversation that ends with an answer; empty if the template refuses these roles."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from silotune.data.chat_format import ChatFormat, Hole, Token, clean
+from silotune.data.chat_format import ChatFormat, Frame, Hole, Token, clean
 from silotune.data.record import Example, Record, Turn
 from silotune.errors import InputError
 
@@ -22,8 +22,12 @@ def cut(items: list[int], size: int, keep: Keep) -> list[int]:
     """At most `size` of the items: the first, the last, or half from each end."""
     if len(items) <= size:
         return items
-    head = {"start": size, "end": 0, "both": (size + 1) // 2}[keep]
+    head = _from_the_start(size, keep)
     return items[:head] + items[len(items) - (size - head) :]
+
+
+def _from_the_start(size: int, keep: Keep) -> int:
+    return {"start": size, "end": 0, "both": (size + 1) // 2}[keep]
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +80,19 @@ class Chat:
             # Only a long run of turns with no answer between them can still be too long here.
             found[at] = self._fit(chats[at], prefix, room)[0][-self._max_length :]
         return [Example(record, tuple(found[at])) for at, record in enumerate(records)]
+
+    def frame(self, plain: bool) -> Frame:
+        return self._format.frame(plain)
+
+    def kept_ends(self, plain: bool, reserve: int) -> tuple[int, int]:
+        """How many tokens `prompts` keeps at the start and at the end of one long question, or of a plain text."""
+        before, after = len(self._format.start_ids), 0
+        if not plain:
+            prefix = self._prefixes([(Turn("user", "a a a"), _UNANSWERED)])[0]
+            before, after = prefix.contents[0][0], len(prefix.ids) - 1 - prefix.contents[0][-1]
+        size = max(self._max_length - reserve - before - after, self._floor)
+        head = _from_the_start(size, self._keep)
+        return before + head, size - head + after
 
     def _texts(self, records: Sequence[Record]) -> dict[int, list[int]]:
         texts = {at: clean(record.text) for at, record in enumerate(records) if not record.turns}

@@ -40,7 +40,7 @@ class Encoder:
         if self._traits.per_token and not self.tokenizer.is_fast:
             raise InputError("This model's tokenizer cannot say where its tokens lie in a text. Use another model.")
         if self._traits.generates:
-            least = self._chat.least_length
+            least = self.chat.least_length
         elif self.prompt:
             least = len(self.prompt.fixed) + len(self.prompt.blanks)
             if self.max_length < least:
@@ -60,7 +60,7 @@ class Encoder:
     def stop_ids(self) -> tuple[int, ...]:
         """The tokens that end an answer."""
         if self._traits.generates:
-            return self._chat.stop_ids
+            return self.chat.stop_ids
         return () if self.tokenizer.eos_token_id is None else (self.tokenizer.eos_token_id,)
 
     @cached_property
@@ -74,7 +74,7 @@ class Encoder:
         examples: list[Example | None] = []
         for batch in _batches(records):
             if self._traits.generates:
-                examples += self._chat.examples(batch)
+                examples += self.chat.examples(batch)
             else:
                 examples += [example if example.ids else None for example in self._to_classify(batch)]
         return examples
@@ -83,7 +83,7 @@ class Encoder:
         """Inputs for inference. In generation, `reserve` tokens are left for the answer, if a short prompt allows."""
         examples: list[Example] = []
         for batch in _batches(records):
-            examples += self._chat.prompts(batch, reserve) if self._traits.generates else self._to_classify(batch)
+            examples += self.chat.prompts(batch, reserve) if self._traits.generates else self._to_classify(batch)
         known = (self.tokenizer.bos_token_id, self.tokenizer.eos_token_id, self.tokenizer.unk_token_id)
         filler = next((token for token in known if token is not None), 0)
         tags = (UNTAGGED,) if self._traits.per_token else ()
@@ -94,7 +94,7 @@ class Encoder:
         return traits_of(self.task)
 
     @cached_property
-    def _chat(self) -> Chat:
+    def chat(self) -> Chat:
         return Chat(self.tokenizer, self.max_length, self.keep)
 
     @cached_property

@@ -8,6 +8,7 @@ from silotune.privacy.mechanisms import mechanism_of
 from silotune.schema.calibration import Calibration
 from silotune.schema.job import Job
 from silotune.schema.run import Summary
+from silotune.server_app.generation_code import generation_code
 from silotune.server_app.head_code import CALIBRATING, head_code
 from silotune.server_app.prompt_code import prompt_code, without_peft
 from silotune.tasks import task_named
@@ -93,30 +94,12 @@ This is no PEFT adapter. Make a whole model of it with `silotune export --merged
 
 {% endif %}
 ```python
-{% if code %}
 {{ code }}
-{% else %}
-from peft import AutoPeftModelForCausalLM
-from transformers import AutoTokenizer
-
-tokenizer = AutoTokenizer.from_pretrained("adapter")
-model = AutoPeftModelForCausalLM.from_pretrained("adapter", dtype="float32")
-{% if chat %}
-turns = [{"role": "user", "content": "your prompt"}]
-inputs = tokenizer.apply_chat_template(turns, add_generation_prompt=True, return_tensors="pt", return_dict=True)
-{% else %}
-inputs = tokenizer("your prompt{{ "" if plain else "\\\\n\\\\n" }}", return_tensors="pt")
-{% endif %}
-output = model.generate(**inputs, max_new_tokens=200, do_sample=False, eos_token_id={{ encoder.stop_ids | list }})
-print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))
-{% endif %}
 ```
-{% if job.training.keep == "both" and not job.label_words %}
+{% if chat %}
 
-Training kept both ends of a long text, which a stock tokenizer cannot do. `silotune predict` does.
-{% elif job.traits.per_token %}
-
-The pipeline judges each word by itself. `silotune predict` chooses the likeliest whole sequence, so a few spans differ.
+For a conversation, use the tokenizer's `apply_chat_template`. It neither cuts a long one nor guards against special
+tokens that are spelt out in it.
 {% endif %}
 """
 
@@ -126,8 +109,10 @@ def model_card(job: Job, summary: Summary) -> str:
     encoder = architecture.encoder(job.training)
     plain, calibration = job.first_columns.is_plain_text, summary.calibration
     calibrating = CALIBRATING if calibration and calibration.scale else ""
-    code = prompt_code(job.model, encoder, calibrating)
-    code = code or (None if job.traits.generates else head_code(job, encoder, calibrating))
+    if job.traits.generates:
+        code = generation_code(encoder, architecture.longest_input, plain)
+    else:
+        code = prompt_code(job.model, encoder, calibrating) or head_code(job, encoder, calibrating)
     environment = jinja2.Environment(trim_blocks=True, undefined=jinja2.StrictUndefined, keep_trailing_newline=True)
     environment.filters["code"] = _code
     environment.filters["cell"] = lambda text: _code(text).replace("|", "\\|")
@@ -136,10 +121,8 @@ def model_card(job: Job, summary: Summary) -> str:
         summary=summary,
         proved=mechanism_of(job).accounted,
         words=mechanism_of(job).explain(next(iter(summary.sites.values())).privacy),
-        encoder=encoder,
         calibration=calibration,
-        plain=plain,
-        chat=bool(architecture.tokenizer.chat_template) and not plain,
+        chat=job.traits.generates and bool(architecture.tokenizer.chat_template) and not plain,
         pipeline="fill-mask" if architecture.form == "fill-mask" else task_named(architecture.form).pipeline,
         label_words=[word for _, word in architecture.words],
         code=code,
@@ -165,6 +148,8 @@ def recalibrated_card(card: str, calibration: Calibration) -> str:
 
 def merged_card(card: str) -> str:
     """The same card, for the model with the adapter folded in."""
+    # A whole model has its own head, and an error in loading that should not pass unnoticed.
+    card = card.replace(", ignore_mismatched_sizes=True", "")
     card = without_peft(card).replace("library_name: peft", "library_name: transformers")
     card = card.replace("from peft import AutoPeftModelFor", "from transformers import AutoModelFor")
-    return card.replace("AutoPeftModelFor", "AutoModelFor").replace('"adapter"', '"model"')
+    return re.sub(r'(\(\s*)"adapter"', r'\1"model"', card.replace("AutoPeftModelFor", "AutoModelFor"))

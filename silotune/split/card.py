@@ -2,11 +2,13 @@
 
 from silotune.schema.split import SplitJob
 from silotune.schema.split_run import NO_GUARANTEE
+from silotune.training.architecture import Architecture
+from silotune.training.portable import head_arguments
 
 
 def model_card(job: SplitJob) -> str:
     kind = "AutoPeftModelForCausalLM" if job.traits.generates else "AutoPeftModelForSequenceClassification"
-    labels = "" if job.traits.generates else f", num_labels={len(job.labels)}"
+    labels = ', dtype="float32"' if job.traits.generates else f", {head_arguments(Architecture.of(job.recipe))}"
     use = f'```python\nfrom peft import {kind}\n\nmodel = {kind}.from_pretrained("adapter"{labels})\n```'
     if job.training.mode == "full":
         use = "These are changes to the model's own weights. `silotune export --merged` writes a whole model."

@@ -6,7 +6,6 @@ import json
 import threading
 from collections.abc import Collection, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ from torch.nn.functional import linear
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_MAPPING, AttentionInterface, DynamicCache
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.pytorch_utils import Conv1D
-from transformers.utils import cached_file
 
 from silotune.errors import InputError
 from silotune.schema.settings import Compute
@@ -65,15 +63,11 @@ def trunk_of(source: str, cut: Cut) -> range:
 def fingerprint(source: str) -> str:
     """Of the checkpoint's files, wherever they lie. They are streamed, never held."""
     with hub.loading(source, "the files"):
-        names = ["model.safetensors"]
-        if cached_file(source, names[0], _raise_exceptions_for_missing_entries=False) is None:
-            index = json.loads(Path(cached_file(source, "model.safetensors.index.json")).read_bytes())
-            names = sorted(set(index["weight_map"].values()))
-        config = json.loads(Path(cached_file(source, "config.json")).read_bytes())
+        config = hub.stored_config(source)
         settings = {key: value for key, value in config.items() if key not in ("_name_or_path", "transformers_version")}
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
-        for name in names:
-            with Path(cached_file(source, name)).open("rb") as file:
+        for path in hub.weight_files(source):
+            with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()
 
@@ -214,14 +208,7 @@ class Layers:
         # Under the stock class's name, the library still converts that family's older checkpoints.
         part: Any = type(stock.__name__, (stock,), {"__init__": build, "__module__": stock.__module__})
         with hub.loading(source, "the weights"):
-            model, report = part.from_pretrained(
-                source,
-                config=self.config,
-                dtype=self.dtype,
-                attn_implementation="silotune_split",
-                use_safetensors=True,
-                output_loading_info=True,
-            )
+            model, report = hub.read_model(part, source, self.config, self.dtype, attn_implementation="silotune_split")
         if absent := sorted(report["missing_keys"]):
             raise InputError(f"The checkpoint of '{source}' lacks weights such as {absent[0]}. Use a whole one.")
         return model.eval().requires_grad_(False)

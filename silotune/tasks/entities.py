@@ -18,7 +18,7 @@ from silotune.tasks.prediction import Entity, Prediction
 if TYPE_CHECKING:
     from torch import Tensor
 
-_SURE_BEGINNING = 0.95
+SURE_BEGINNING = 0.95
 
 
 class Entities(HeadTask):
@@ -97,7 +97,7 @@ class Entities(HeadTask):
             outside = outside + np.log(least / (1 - least)) + labelled.max(1) - np.logaddexp.reduce(labelled, axis=1)
         labels, found = _likeliest(outside, labelled, begins), []
         # A model that was trained under noise tells B from I badly, so only a sure B parts two neighbours.
-        sure = (begins - labelled)[np.arange(len(labels)), labels] > np.log(_SURE_BEGINNING)
+        sure = (begins - labelled)[np.arange(len(labels)), labels] > np.log(SURE_BEGINNING)
         edges = np.flatnonzero(sure | (np.diff(labels, prepend=-2) != 0)).tolist()
         for first, end in zip(edges, [*edges[1:], len(labels)], strict=True):
             if (label := int(labels[first])) >= 0:

@@ -6,7 +6,6 @@ for each label, and its B is fixed: it adds each row to that label's word.
 
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,9 +18,9 @@ from silotune.errors import InputError
 from silotune.io.files import load_json, save_json
 from silotune.schema.calibration import Calibration
 from silotune.schema.run import AdapterInfo
-from silotune.schema.settings import Training
 from silotune.tasks import task_named
 from silotune.training.architecture import WORD_CHANGES, Architecture, Weights
+from silotune.training.portable import save_tokenizer
 from silotune.training.weights import mismatch, shapes_of
 
 TENSORS, INFO, CALIBRATION = "adapter_model.safetensors", "silotune.json", "calibration.json"
@@ -45,18 +44,6 @@ def save_adapter(
     save_json(folder / INFO, info)
     if calibration:
         save_json(folder / CALIBRATION, calibration)
-
-
-def save_tokenizer(folder: Path, architecture: Architecture, training: Training) -> None:
-    """Set so that a plain `truncation=True` cuts a text as training did."""
-    options: dict[str, Any] = {}
-    if architecture.head:
-        side = "left" if training.keep == "end" else "right"
-        options = {"model_max_length": architecture.encoder(training).max_length, "truncation_side": side}
-        options["padding_side"] = "right"
-    tokenizer = architecture.tokenizer
-    options["pad_token"] = tokenizer.pad_token
-    type(tokenizer).from_pretrained(architecture.source, trust_remote_code=False, **options).save_pretrained(folder)
 
 
 def find_adapter(path: Path) -> Path:
@@ -96,6 +83,8 @@ def load_weights(folder: Path, architecture: Architecture, *, headless: bool = F
         stored = {name.removeprefix(_PREFIX): value.float() for name, value in load_file(file).items()}
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot read {file}: {error}. Copy the adapter again.") from None
+    # Earlier releases also adapted the vision tower of a model that has one, which changes no answer.
+    stored = {name: value for name, value in stored.items() if architecture.reads_text(name)}
     untrained = _untrained(architecture)
     trained = {_saved_as(name): name for name in shapes_of(architecture)}
     shapes = {_saved_as(name): shape for name, shape in shapes_of(architecture).items()}
@@ -127,9 +116,16 @@ def check_peft_config(folder: Path, architecture: Architecture) -> None:
     for key in ours.keys() - {"base_model_name_or_path", "peft_version", "auto_mapping"}:
         given, wanted = stored.get(key) or None, ours[key] or None
         if key == "target_modules" and isinstance(given, list):
-            given, wanted = sorted(map(str, given)), sorted(ours[key])
+            given, wanted = (_selected(architecture, targets) for targets in (given, ours[key]))
         if given != wanted and (key in stored or key in ("r", "lora_alpha", "target_modules")):
             raise InputError(f"`{key}` in {file} is not what the job trained with. Ask for the run's own adapter.")
+
+
+def _selected(architecture: Architecture, targets: list[object]) -> list[str]:
+    """The modules on a text's way that PEFT adapts for these `target_modules`."""
+    endings = tuple(f".{target}" for target in targets)
+    names = (name for name, _ in architecture.skeleton.named_modules())
+    return [name for name in names if f".{name}".endswith(endings) and architecture.reads_text(name)]
 
 
 def _saved_as(name: str) -> str:

@@ -85,6 +85,9 @@ class Architecture:
     @cached_property
     def config(self) -> Any:
         config = hub.load_config(self.source, self.task, self.labels)
+        # A causal classifier finds a text's end by this id, so a stock tokenizer must be able to pad with it.
+        if not hub.is_masked(config) and config.pad_token_id not in _special_ids(self.tokenizer):
+            config.pad_token_id = config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
         if _pools_mean(config, self.may_pool_mean) and config.model_type in APPENDS_POOLING:
             config.num_hidden_layers += 1
         return config
@@ -166,12 +169,30 @@ class Architecture:
     def fixed_weights(self) -> dict[str, torch.Tensor]:
         return fixed_weights(self.skeleton, self.fixed_modules)
 
+    def reads_text(self, name: str) -> bool:
+        """Whether text reaches this module or weight. In a model that also takes images or sound, not all do."""
+        return not f"{name}.".startswith(self._other_parts)
+
+    @cached_property
+    def _other_parts(self) -> tuple[str, ...]:
+        """All that lies beside the language model, within the base model."""
+        if self.config.get_text_config() is self.config:
+            return ()
+        base, text = self.skeleton.base_model, self.skeleton.get_decoder()
+        parts = dict(base.named_children())
+        prefix = "" if base is self.skeleton else f"{self.skeleton.base_model_prefix}."
+        if text not in parts.values():
+            return ()
+        own = (text, self.skeleton.get_output_embeddings())
+        return tuple(f"{prefix}{name}." for name, module in parts.items() if module not in own)
+
     @cached_property
     def linears(self) -> dict[str, int]:
         """The linear layers that could take an adapter, each with its depth."""
         found = {}
         for name, module in self.skeleton.named_modules():
-            if isinstance(module, torch.nn.Linear | Conv1D) and (depth := re.search(r"\.(\d+)\.", name)):
+            depth = re.search(r"\.(\d+)\.", name)
+            if isinstance(module, torch.nn.Linear | Conv1D) and depth and self.reads_text(name):
                 found[name] = int(depth[1])
         pooling = max(found.values()) if self.mean_pooling else None
         return {name: depth for name, depth in found.items() if depth != pooling}
@@ -220,7 +241,7 @@ class Architecture:
             pooling = [pooling_layer(self.config)] if self.mean_pooling else []
             apart = tuple(f"{module}." for module in (self.head, *self.fixed_modules, *pooling))
             for name, parameter in self.skeleton.named_parameters():
-                if not name.startswith(apart):
+                if not name.startswith(apart) and self.reads_text(name):
                     module, _, own = name.rpartition(".")
                     add(module, own, "change", 0, tuple(parameter.shape))
         if self.head and self.words:
@@ -261,6 +282,10 @@ class Architecture:
 def _shared(architecture: Architecture) -> Architecture:
     """Equal architectures share one object, and so the work behind its cached properties."""
     return architecture
+
+
+def _special_ids(tokenizer: Any) -> set[int]:
+    return {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
 
 
 def _pools_mean(config: Any, allowed: bool) -> bool:

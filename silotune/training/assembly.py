@@ -111,6 +111,8 @@ def _four_bit(architecture: Architecture, device: torch.device, dtype: torch.dty
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_compute_dtype=dtype,
-        llm_int8_skip_modules=[name for name in linear if name not in architecture.linears],
+        llm_int8_skip_modules=[
+            name for name in linear if name not in architecture.linears and architecture.reads_text(name)
+        ],
     )
     return {"quantization_config": quantization, "device_map": {"": device}}

@@ -3,10 +3,8 @@
 import hashlib
 import json
 from functools import lru_cache
-from pathlib import Path
 
 import torch
-from transformers.utils import cached_file
 
 from silotune.training import hub
 from silotune.training.stored import StoredTensors
@@ -23,7 +21,9 @@ def backbone_digest(source: str) -> str:
             value = stored.read(name)
             content = hashlib.sha256(value.reshape(-1).view(torch.uint8).numpy().data).hexdigest()
             tensors[name] = [str(value.dtype), list(value.shape), content]
-        config = json.loads(Path(cached_file(source, "config.json")).read_bytes())
+        config = hub.stored_config(source)
+    with hub.loading(source, "the tokenizer"):
+        vocabulary = hub.read_tokenizer(source).get_vocab()
     settings = {key: value for key, value in config.items() if key not in _INCIDENTAL}
-    parts = [tensors, settings, hub.load_tokenizer(source).get_vocab()]
+    parts = [tensors, settings, vocabulary]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()

@@ -1,6 +1,7 @@
 """Using trained weights: class scores, losses and generated text. Results come in the order of the examples."""
 
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -70,18 +71,24 @@ def generate(
     backbone, tokenizer = learner.backbone, learner.architecture.tokenizer
     order = sorted(range(len(prompts)), key=lambda index: -len(prompts[index].ids))
     answers = [("", False)] * len(prompts)
+
+    def room(index: int) -> int:
+        return max(1, min(max_new_tokens, learner.architecture.longest_input - len(prompts[index].ids)))
+
     # The prompts' last positions are a strided view, for which PyTorch would copy the output matrix once for each row.
     packing = backbone.model.get_output_embeddings().register_forward_pre_hook(lambda _, given: given[0].contiguous())
     with packing, backbone.adapted(flatten(learner.architecture, weights)):
         # Every layer's keys and values stay in memory, also where its weights do not.
         tokens = (4 if backbone.streamed else 8 if backbone.device.type == "cuda" else 16) * backbone.max_tokens
-        for span in spans([len(prompts[i].ids) for i in order], tokens, _GENERATED_ROWS, padded=True):
-            rows = [prompts[index].ids for index in order[span]]
-            most = max(1, min(max_new_tokens, learner.architecture.longest_input - len(rows[0])))
-            found = _greedy(backbone.model, rows, tokenizer.pad_token_id, stop_ids, most, backbone.device)
-            for index, new in zip(order[span], found, strict=True):
-                end = next((at for at, token in enumerate(new) if token in stop_ids), None)
-                answers[index] = tokenizer.decode(new[:end], skip_special_tokens=True).strip(), end is not None
+        # A prompt that leaves its answer less room must not shorten those of the others in its batch.
+        for most, alike in groupby(order, key=room):
+            indices = list(alike)
+            for span in spans([len(prompts[i].ids) for i in indices], tokens, _GENERATED_ROWS, padded=True):
+                rows = [prompts[index].ids for index in indices[span]]
+                found = _greedy(backbone.model, rows, tokenizer.pad_token_id, stop_ids, most, backbone.device)
+                for index, new in zip(indices[span], found, strict=True):
+                    end = next((at for at, token in enumerate(new) if token in stop_ids), None)
+                    answers[index] = tokenizer.decode(new[:end], skip_special_tokens=True).strip(), end is not None
     return answers
 
 
@@ -97,7 +104,6 @@ def _greedy(
         settings = GenerationConfig(
             max_new_tokens=min(left, _STRIDE),
             do_sample=False,
-            repetition_penalty=1.0,
             eos_token_id=list(stop_ids),
             pad_token_id=pad,
             return_dict_in_generate=True,

@@ -4,14 +4,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
 from silotune.schema.spec import Recipe
 from silotune.tasks import head_task
-from silotune.training import hub
-from silotune.training.adapter import save_tokenizer
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.assembly import load_frozen
+from silotune.training.portable import save_model, save_tokenizer
 
 
 def save_merged(folder: Path, recipe: Recipe, weights: Weights) -> None:
@@ -34,8 +34,10 @@ def save_merged(folder: Path, recipe: Recipe, weights: Weights) -> None:
         model.config.id2label = dict(enumerate(recipe.outputs))
         model.config.label2id = {label: index for index, label in enumerate(recipe.outputs)}
         model.config.problem_type = head_task(recipe).problem_type
-    with hub.quiet():
-        model.save_pretrained(folder)
+    if recipe.traits.generates:
+        stops, pad = list(architecture.encoder(recipe.training).stop_ids), architecture.tokenizer.pad_token_id
+        model.generation_config = GenerationConfig(do_sample=False, eos_token_id=stops, pad_token_id=pad)
+    save_model(folder, model, architecture.source)
     save_tokenizer(folder, architecture, recipe.training)
 
 

@@ -6,12 +6,10 @@ mapping of the file, so in any precision but the checkpoint's the whole model be
 
 import re
 from collections import defaultdict
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
-from transformers import GenerationConfig
 
 from silotune.errors import RefusalError
 from silotune.schema.settings import Compute
@@ -19,7 +17,7 @@ from silotune.schema.spec import Recipe
 from silotune.training import hub
 from silotune.training.architecture import Architecture
 from silotune.training.stacks import stack_for
-from silotune.training.stored import StoredTensors
+from silotune.training.stored import StoredTensors, is_pickled
 
 _LAYER = re.compile(r"(.*?)\.(\d+)\.")
 
@@ -64,6 +62,11 @@ class StreamedModel:
 
     def __init__(self, architecture: Architecture, dtype: torch.dtype, device: torch.device) -> None:
         source, self._device = architecture.source, device
+        with hub.loading(source, "the weights"):
+            pickled = any(map(is_pickled, hub.weight_files(source)))
+        if pickled:
+            cause = "the model has only pytorch_model.bin, which cannot be read a layer at a time"
+            raise cannot_stream(cause, "Use a copy in safetensors")
         self._stored = stored = StoredTensors(source)
         with hub.loading(source, "the weights"):
             given = {
@@ -72,9 +75,6 @@ class StreamedModel:
             }
         names = {value.data_ptr(): name for name, value in given.items()}
         self.model, self.absent = hub.load_model(source, architecture.config, architecture.form, dtype, dict(given))
-        if architecture.traits.generates:
-            with hub.quiet(), suppress(OSError):
-                self.model.generation_config = GenerationConfig.from_pretrained(source)
         self._matrices: dict[str, tuple[torch.Tensor, str]] = {}
         for name, parameter in self.model.named_parameters():
             if parameter.ndim > 1 and name not in self.absent:

@@ -10,8 +10,6 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
 from silotune.client_app import training_round
 from tests import jobs
@@ -83,20 +81,13 @@ def test_a_model_that_will_not_download(job, tmp_path):
     assert "nobody/nothing" in done.stderr
 
 
-@pytest.mark.parametrize("danger", ["pickle", "code"])
-def test_pickled_weights_and_remote_code_are_refused(command, job, tmp_path, model_of, danger):
-    model = shutil.copytree(model_of("bert"), tmp_path / danger)
-    if danger == "pickle":
-        torch.save(load_file(model / "model.safetensors"), model / "pytorch_model.bin")
-        (model / "model.safetensors").unlink()
-    else:
-        config = json.loads((model / "config.json").read_text())
-        (model / "config.json").write_text(
-            json.dumps(config | {"model_type": "own", "auto_map": {"AutoConfig": "own.C"}})
-        )
-        (model / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+def test_remote_code_is_refused(command, job, tmp_path, model_of):
+    model = shutil.copytree(model_of("bert"), tmp_path / "code")
+    config = json.loads((model / "config.json").read_text())
+    (model / "config.json").write_text(json.dumps(config | {"model_type": "own", "auto_map": {"AutoConfig": "own.C"}}))
+    (model / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     code, _, err = command("run", job, "--out", "run", "--set", f"model={model}")
-    assert (code, "safetensors weights and needs no code" in err) == (2, True)
+    assert (code, "needs no code of its own" in err) == (2, True)
     assert not any((tmp_path / name).exists() for name in ("run", "ran"))
 
 

@@ -48,10 +48,9 @@ def test_the_cards_code_gives_predicts_answer_from_the_adapter_and_from_the_expo
     for each in (result.adapter, silotune.export(folder / "run", folder / "merged", merged=True)):
         theirs = cards_result(each, text)
         if kind == "entities":
-            found = {(each.start, each.end, each.label): each.probability for each in ours.entities}
-            same = {(each["start"], each["end"], each["entity_group"]) for each in theirs} & found.keys()
-            assert (4, 9, "Person") in same
-            assert len(same) >= 0.8 * len(found)
+            found = [(each.start, each.end, each.label) for each in ours.entities]
+            assert (4, 9, "Person") in found
+            assert [(each["start"], each["end"], each["entity_group"]) for each in theirs] == found
         else:
             assert theirs[0].tolist() == pytest.approx(list(ours.probabilities.values()) or [ours.value], abs=1e-3)
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import torch
 
+# PEFT imports bitsandbytes, which would download a kernel.
+sys.modules["kernels"] = None
 results = []
 for case in json.loads(Path(sys.argv[1]).read_text()):
     folder = Path(case["folder"])

@@ -73,15 +73,23 @@ class BertStack:
         self._transform = [attrgetter(step)(model) if isinstance(step, str) else step for step in steps]
         self._embeddings = model.base_model.embeddings
         self._heads = model.config.num_attention_heads
-        self._first_position = model.config.pad_token_id + 1 if names.positions_follow_padding else 0
+        self._pad = model.config.pad_token_id
         self._mean_pooling = mean_pooling
         self.depth = len(self._layers)
 
     def embed(self, batch: MicroBatch) -> torch.Tensor:
-        inputs = {"input_ids": batch.ids[None], "position_ids": batch.positions[None] + self._first_position}
+        inputs = {"input_ids": batch.ids[None], "position_ids": self._positions(batch)[None]}
         if hasattr(self._embeddings, "token_type_embeddings"):
             inputs["token_type_ids"] = batch.type_ids[None]
         return self._embeddings(**inputs)[0]
+
+    def _positions(self, batch: MicroBatch) -> torch.Tensor:
+        """RoBERTa counts from its padding id, and skips that token also where a text spells it out."""
+        if not self._names.positions_follow_padding:
+            return batch.positions
+        counted = (batch.ids != self._pad).long()
+        total, starts = counted.cumsum(0), torch.arange(len(counted), device=counted.device) - batch.positions
+        return (total - (total - counted)[starts]) * counted + self._pad
 
     def block(self, index: int, hidden: torch.Tensor, batch: MicroBatch, pool: bool) -> torch.Tensor:
         names = self._names
