@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoModel, AutoTokenizer
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModel, GPT2Tokenizer, RobertaTokenizer
 
 from silotune.errors import InputError
 from silotune.eval.toxicity import load_toxicity
@@ -83,7 +83,7 @@ def _rouge_l() -> Scorer:
 
 @lru_cache(maxsize=1)
 def _bertscore(name: str, source: str, layer: int | None, device: torch.device) -> Scorer:
-    """The package does the scoring. Its own loader would take pickled weights, and run a shell for some names."""
+    """The package does the scoring. Its own loader would fetch other repositories, and run a shell for some names."""
     require_extra("bert_score", "scorers", "BERTScore")
     from bert_score.utils import bert_cos_score_idf, model2layers
 
@@ -111,13 +111,16 @@ def _bertscore(name: str, source: str, layer: int | None, device: torch.device) 
 
 def _lower_layers(source: str, layers: int) -> tuple[Any, Any]:
     with hub.loading(source, "the BERTScore encoder"):
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        config = hub.read_config(source)
         if config.is_encoder_decoder or type(config) not in MODEL_FOR_MASKED_LM_MAPPING:
             raise InputError(f"'{source}' is no encoder. Set `evaluation.bertscore_model` to one, such as RoBERTa.")
         if layers > config.num_hidden_layers:
             raise InputError(f"'{source}' has {config.num_hidden_layers} layers. Lower `evaluation.bertscore_layer`.")
         config.num_hidden_layers = layers
         model = hub.load_whole(AutoModel, source, config, optional="pooler.")
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        tokenizer = hub.read_tokenizer(source)
+        # For these the package asks for a space before each text, in an argument that transformers 5 ignores.
+        if isinstance(tokenizer, RobertaTokenizer | GPT2Tokenizer):
+            tokenizer = hub.read_tokenizer(source, add_prefix_space=True)
     tokenizer.model_max_length = hub.longest_input(model, tokenizer)
     return model, tokenizer

@@ -18,12 +18,13 @@ def save_classifier(folder, encoder, labels, **options):
     return str(folder)
 
 
-def save_detoxify(path, encoder):
+def save_detoxify(path, encoder, named=None):
+    """`named` is what the checkpoint calls its encoder, if not by its folder."""
     classes = ["toxic", "insult"]
     folder = save_classifier(path.with_suffix(""), encoder, classes)
     model = transformers.BertForSequenceClassification.from_pretrained(folder)
     arguments = {
-        "model_type": encoder,
+        "model_type": named or encoder,
         "model_name": "BertForSequenceClassification",
         "tokenizer_name": "BertTokenizer",
         "num_classes": len(classes),

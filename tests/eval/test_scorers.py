@@ -38,6 +38,11 @@ def test_bertscore(model_of, monkeypatch, tmp_path, family):
     # The package looks for model families in the whole path, so it gets a short one.
     shutil.copytree(model_of(family), tmp_path / "encoder")
     monkeypatch.chdir(tmp_path)
+    if family == "roberta":
+        # The package asks for this space in each call, which only transformers 4 honours.
+        transformers.AutoTokenizer.from_pretrained("encoder", add_prefix_space=True).save_pretrained("encoder")
+        words = transformers.AutoTokenizer.from_pretrained("encoder")
+        assert words.tokenize("the rash") == ["Ġthe", "Ġrash"]
     expected = bert_score.score(ANSWERS, REFERENCES, model_type="encoder", num_layers=2, device="cpu")[2].tolist()
     ours = scorer("bertscore", bertscore_model=model_of(family), bertscore_layer=2)
     assert ours(["", *ANSWERS, " "], ["a", *REFERENCES, "a"]) == pytest.approx([0, *expected, 0], abs=1e-5)
