@@ -40,7 +40,7 @@ from silotune.schema.metrics import Scores
 from silotune.schema.run import ServerNoise, SiteRound, StrategyState
 from silotune.schema.spec import JobSpec
 from silotune.strategies.averaging import ServerOptimizer, mean_update
-from silotune.strategies.releases import change_from_releases, fault_in_release
+from silotune.strategies.releases import change_from_releases, fault_in_release, with_fitted_a
 from silotune.strategies.stages import StagedTraining, choose_adapter_share
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.weights import initial_weights, mismatch, shapes_of
@@ -274,6 +274,7 @@ class SiteFedAvg(Strategy):
             sites, usable = sites | _lost(sites, updates), []
         elif self.stages and usable:
             sums = {name: update.change for name, update in updates.items()}
+            self._weights = with_fitted_a(self.stages, self._weights, sums)
             known = (sites, self.members, self.accounts, self.noise_factor)
             change = change_from_releases(self.stages, round_, self._weights, sums, *known)
             self.calibration = self.stages.calibration
@@ -346,7 +347,7 @@ class SiteFedAvg(Strategy):
 
     def _fault_in(self, change: Weights) -> str | None:
         if self.stages:
-            return fault_in_release(self.stages, self._round, change)
+            return fault_in_release(self.stages, self._round, self._weights, change)
         if self.spec.server.secure_sum:
             return masked.misshapen(change, self._update_shapes, len(self.spec.outputs))
         return mismatch(change, self._update_shapes) or implausible(change)

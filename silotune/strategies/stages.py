@@ -17,6 +17,7 @@ from silotune.schema.run import StagePlan
 from silotune.schema.settings import Stage
 from silotune.schema.spec import JobSpec
 from silotune.strategies.adapter_descent import AdapterDescent, adapter_share
+from silotune.strategies.generation_descent import generation_step
 from silotune.strategies.head_descent import AVERAGING, head_step
 from silotune.strategies.noisy_sum import Contributor, MeanGradient, Strength
 from silotune.training.architecture import Architecture, Weights
@@ -121,8 +122,10 @@ class StagedTraining:
     def _step(self, stage: Stage, done: int, flat: torch.Tensor, gradient: MeanGradient, own: Weights) -> torch.Tensor:
         spec, architecture, rounds = self.spec, self.architecture, self.plans[stage].rounds
         slots = [slot for slot in architecture.slots if slot.kind == "head"]
-        if not slots:
+        if not slots and spec.has_own_optimizer(stage):
             return self._by_the_jobs_optimizer(stage, done, flat, gradient, own)
+        if not slots:
+            return gradient.flat(generation_step(gradient, done, rounds, own))
         basis = HeadBasis.centred(slots, Centre.from_array(self.state[CENTRE]))
         start = basis.enter(flat)
         if spec.has_own_optimizer(stage):

@@ -112,7 +112,7 @@ def stage_total(
     architecture, sample = learner.architecture, plan.sample(units)
     flat = learner.objective.enter(flatten(architecture, weights))
     if stage == "adapters":
-        if not spec.has_own_optimizer(stage):
+        if architecture.head and not spec.has_own_optimizer(stage):
             learner = _balanced(learner)
         with projecting(learner.backbone, weights) if spec.projects else nullcontext():
             total = batch_total(learner, flat.to(learner.backbone.device), sample, plan).cpu()

@@ -14,6 +14,7 @@ from silotune.strategies.noisy_sum import Contributor, Strength
 from silotune.strategies.stages import StagedTraining
 from silotune.studies.audits.subject import Holder, Subject
 from silotune.training.architecture import Weights
+from silotune.training.fitted_a import fitted_a, needs_fitting
 from silotune.training.head_basis import Centre
 from silotune.training.learner import Learner, Unit
 from silotune.training.stage_sums import CENTRE, clip_norm, origin, stage_total, supervised
@@ -62,6 +63,8 @@ def _in_stages(subject: Subject, shares: Sequence[Sequence[Unit]]) -> Weights:
     training.adapter_share = adapter_shares(spec)[-1 if any("adapters" in planned for _, planned, _ in held) else 0]
     if architecture.head:
         training.state |= origin(learner)
+    if needs_fitting(spec, architecture, weights):
+        weights |= fitted_a(learner, weights)
     mechanism = mechanism_of(spec)
     honest = mechanism.honest_sites(spec.privacy, len(held))
     for round_ in range(1, spec.rounds + 1):
