@@ -6,7 +6,7 @@ from silotune.strategies.noisy_sum import MeanGradient
 from silotune.training.architecture import Weights
 from silotune.training.fitted_a import TOKEN_GRADIENT
 
-_NOISE, _STABLE, _MOST_MOMENTUM = 1.25, 20.0, 0.7
+_NOISE, _STABLE, _MOST_MOMENTUM = 0.9, 16.0, 0.7
 """The first two are in units in which a token's gradient has the norm 1."""
 
 
