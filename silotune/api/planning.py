@@ -78,11 +78,8 @@ def plan(job: str | Path, *, data_root: str | Path | None = None, overrides: Seq
     if head_alone := bool(stages) and "adapters" not in stages:
         shapes = {name: shapes[name] for name in architecture.head_tensors}
     trained = sum(map(math.prod, shapes.values()))
-    down = (
-        trained
-        if (head_alone or (not spec.trains_a and setup.job.strategy != "fedsvd")) and not setup.job.start_from
-        else size
-    )
+    seeded_a = not (spec.trains_a or setup.job.strategy == "fedsvd" or (spec.stages and spec.stages.fit_a))
+    down = trained if (head_alone or seeded_a) and not setup.job.start_from else size
     traffic = 4 * down + (WORD if server.secure_sum else np.dtype(server.wire_dtype)).itemsize * trained
     sites = {name: _site_plan(setup, name, traffic) for name in setup.simulation.sites}
     warnings = [

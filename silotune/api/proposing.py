@@ -130,10 +130,6 @@ def _lines(proposal: Proposal, model: str | None, folder: Path, *, task_given: b
         yield "\n[training]"
         yield from _comment(f"Guessed: {_LONG} Reading all takes longer.")
         yield 'keep = "all"'
-    if traits.generates:
-        yield "\n[training]"
-        yield from _comment("Under noise, generation learns little at the default rate.")
-        yield "learning_rate = 0.02"
     for site in proposal.sites:
         yield f"\n[sites.{site.files.name if site.files.name.isascii() else toml_value(site.files.name)}]"
         yield f"train = {toml_value(_from(folder, site.files.train))}"

@@ -45,6 +45,7 @@ from silotune.tasks import task_of
 from silotune.training.architecture import Architecture, Weights
 from silotune.training.backbone import load_backbone
 from silotune.training.cache import DiskCache, FrozenCache
+from silotune.training.fitted_a import fitted_a, needs_fitting
 from silotune.training.hardware import choose_device
 from silotune.training.head_basis import Centre
 from silotune.training.identity import backbone_digest
@@ -156,6 +157,9 @@ class RequestHandler:
         if spec.stages and self._architecture.head:
             public = {} if CENTRE in weights else origin(learner)
             learner = self._learner(Centre.from_array((weights | public)[CENTRE]))
+        if needs_fitting(spec, self._architecture, weights):
+            public = fitted_a(learner, weights)
+            weights = weights | public
         data = SiteData(self._site.name, self._dataset.size, self._labels, learner, self._units())
         self._note_assumption(cohort)
         # Under PowerDP a round may not use the cache. A short job leaves many units undrawn.

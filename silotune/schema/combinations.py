@@ -2,6 +2,7 @@
 
 from silotune.schema.settings import FROZEN_A, Feedback, PowerDP, Privacy, Scales, Strategy
 from silotune.schema.spec import Recipe
+from silotune.schema.staging import TURNS_A
 
 
 def conflict(strategy: Strategy, recipe: Recipe, feedback: Feedback | None) -> str | None:
@@ -13,7 +14,9 @@ def conflict(strategy: Strategy, recipe: Recipe, feedback: Feedback | None) -> s
         return f'`{strategy}` is a way to average adapters, and mode = "{mode}" trains none. Set mode = "lora".'
     if strategy in FROZEN_A and scales.a != 1:
         return f"under `{strategy}` the sites do not train A, so it has no noise. Remove `privacy.scales.a`."
-    if strategy in ("fedpower", "fedsvd") and recipe.server.optimizer == "adam":
+    if recipe.stages and recipe.stages.fit_a and (reason := _fitted_a_conflict(strategy, recipe)):
+        return f"{reason} Remove `stages.fit_a`."
+    if strategy in TURNS_A and recipe.server.optimizer == "adam":
         return (
             f"`{strategy}` turns the factors to a new basis in every round, where Adam's moments would mean nothing. "
             "Remove `server.optimizer`."
@@ -31,6 +34,18 @@ def conflict(strategy: Strategy, recipe: Recipe, feedback: Feedback | None) -> s
         return _powerdp_conflict(strategy, recipe, feedback)
     if privacy.mechanism != "none" and privacy.powerdp != PowerDP():
         return f'[privacy.powerdp] does nothing under {privacy.mechanism}. Set mechanism = "powerdp", or remove it.'
+    return None
+
+
+def _fitted_a_conflict(strategy: Strategy, recipe: Recipe) -> str | None:
+    if not recipe.traits.generates:
+        return f"A is fitted only for generation, and the task is {recipe.task}."
+    if recipe.has_own_optimizer("adapters"):
+        return "with a fitted A the steps follow from the noise, but the job sets its own optimizer under [training]."
+    if strategy in TURNS_A:
+        return f"`{strategy}` gives A a new basis in every round, which would undo its fit."
+    if recipe.privacy.scales.a != 1:
+        return "a fitted A is not trained, but the job gives it noise with `privacy.scales.a`."
     return None
 
 

@@ -92,8 +92,8 @@ class Training(Strict):
     warmup: float = Field(0.0, ge=0, lt=1, description="Share of the run over which the rate rises.")
     batch_size: Count | None = Field(
         None,
-        description="Expected units a step. If unset, a fifth of the site's size, or a tenth after a head's stage, and "
-        "at most 512.",
+        description="Expected units a step. If unset, a fifth of the site's size, or a tenth after a head's stage or "
+        "with `stages.fit_a`, and at most 512.",
     )
     batch_share: Share | None = Field(
         None, description="The same as a share of the site's size, where `batch_size` is unset. Suits unequal sites."
@@ -124,6 +124,11 @@ class Stages(Strict):
         le=0.5,
         description="Taken first, for a last round that calibrates. If unset, 0.05 for yes-or-no labels and 0.01 for "
         "more classes, in a job of 10 rounds or more with no validation file or feedback.",
+    )
+    fit_a: bool = added(
+        False,
+        "Generation: fit LoRA's A to the model on built-in text, and choose the steps from the noise. If unset, true "
+        "for a job that sets no optimizer and starts from no adapter.",
     )
 
 

@@ -32,7 +32,7 @@ class Recipe(Strict):
         None, "Regression: the least and greatest value. Public: never read from the data.", min_length=2, max_length=2
     )
     dataset: Name = Field("default", description="Name under which the sites hold the data.")
-    rounds: Count = Field(10, description="Rounds of training. In stages, 41 if unset.")
+    rounds: Count = Field(10, description="Rounds of training. In stages, 41 if unset, or 20 with `stages.fit_a`.")
     seed: int = Field(0, ge=0, lt=2**32, description="Seeds all but the noise and sampling of private training.")
     label_words: LabelWords | None = added(None)
     privacy: Privacy = Privacy()
@@ -70,7 +70,7 @@ class Recipe(Strict):
     def batch_size(self, size: int) -> int:
         """Expected units a step, at a site of this declared size."""
         share = self.training.batch_share
-        default = _AFTER_THE_HEAD if self.stages and self.outputs else _DEFAULT_BATCH_SHARE
+        default = _AFTER_THE_HEAD if self.stages and (self.outputs or self.stages.fit_a) else _DEFAULT_BATCH_SHARE
         by_share = round(share * size) if share else min(round(default * size), _DEFAULT_BATCH_LIMIT)
         return min(self.training.batch_size or max(1, by_share), size)
 
@@ -78,7 +78,8 @@ class Recipe(Strict):
         """Whether a stage's steps follow from the job's keys, and not from the noise."""
         training, rate = self.training, "head_learning_rate" if stage == "head" else "learning_rate"
         named = training.model_fields_set & {rate, "optimizer", "momentum", "schedule"}
-        return bool(named or training.weight_decay or training.warmup or self.traits.generates)
+        has_no_rule = self.traits.generates and not (self.stages and self.stages.fit_a)
+        return bool(named or training.weight_decay or training.warmup or has_no_rule)
 
     def under(self, strategy: Strategy) -> dict[str, Any]:
         """The keys of `JobSpec` that follow from the strategy. With steps by rule, training A as well gains nothing."""

@@ -9,7 +9,7 @@ from silotune.schema.tasks import TaskName, Traits, traits_of
 MOST_STAGED_ROWS = 1024
 """Of one unit. Its norm takes memory that grows with their square."""
 
-_ROUNDS = 41
+_ROUNDS, _GENERATION_ROUNDS = 41, 20
 _EVALUATE_EVERY = 4
 _LEAST_TO_CALIBRATE, _FOR_A_HISTOGRAM, _FOR_A_SCALE = 10, 0.05, 0.01
 
@@ -36,6 +36,10 @@ _LOCAL_KEYS = {
     "validation": {"patience"},
 }
 _LOCAL_STRATEGIES = ("fedpower", "ffa-lora", "fedsvd")
+_OPTIMIZER_KEYS = {"optimizer", "learning_rate", "momentum", "schedule"}
+
+TURNS_A = ("fedpower", "fedsvd")
+"""Strategies that give A a new basis in every round."""
 
 
 def with_stages(job: dict[str, Any]) -> dict[str, Any]:
@@ -60,8 +64,9 @@ def with_stages(job: dict[str, Any]) -> dict[str, Any]:
     }
     stages = job.get("stages")
     if stages is None or isinstance(stages, dict | BaseModel):
-        stages = {"calibration_share": _calibration_share(job)} | _keys(stages)
-    return {"rounds": _ROUNDS} | job | filled | {"stages": stages}
+        fitted = {"fit_a": True} if _fits_a(job, tables) else {}
+        stages = {"calibration_share": _calibration_share(job)} | fitted | _keys(stages)
+    return {"rounds": _default_rounds(_keys(stages))} | job | filled | {"stages": stages}
 
 
 def without_stages(document: dict[str, Any]) -> None:
@@ -71,12 +76,28 @@ def without_stages(document: dict[str, Any]) -> None:
     """
     if document["privacy"].pop("dishonest_sites", None):
         document["server"]["secure_sum"] = False
-    if document.pop("stages", None) is not None:
+    if (stages := document.pop("stages", None)) is not None:
         del document["training"]["local_steps"]
         if not document.get("validation"):
             document.pop("calibration", None)
-        if document["rounds"] == _ROUNDS:
+        if document["rounds"] == _default_rounds(stages):
             del document["rounds"]
+
+
+def _default_rounds(stages: dict[str, Any]) -> int:
+    return _GENERATION_ROUNDS if stages.get("fit_a") else _ROUNDS
+
+
+def _fits_a(job: dict[str, Any], tables: dict[str, dict[str, Any]]) -> bool:
+    """A stored job spells out `calibration_share`, and names `fit_a` only where that is true. It must stay as it is."""
+    training, stored = tables["training"], "calibration_share" in _keys(job.get("stages"))
+    own_optimizer = _OPTIMIZER_KEYS & training.keys() or training.get("weight_decay") or training.get("warmup")
+    own_a = (
+        job.get("start_from")
+        or job.get("strategy") in TURNS_A
+        or _keys(tables["privacy"].get("scales")).get("a", 1) != 1
+    )
+    return _traits(job).generates and not (stored or own_optimizer or own_a)
 
 
 def _calibration_share(job: dict[str, Any]) -> float:
@@ -93,7 +114,7 @@ def _traits(job: dict[str, Any]) -> Traits:
 
 
 def _is_minimal(job: dict[str, Any], tables: dict[str, dict[str, Any]]) -> bool:
-    if _traits(job).generates or job.get("strategy") in _LOCAL_STRATEGIES:
+    if job.get("strategy") in _LOCAL_STRATEGIES:
         return False
     rows = tables["privacy"].get("max_rows_per_unit")
     if isinstance(rows, int) and rows > MOST_STAGED_ROWS:

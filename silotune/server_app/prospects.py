@@ -81,6 +81,9 @@ def _noise_over_signal(setup: Setup, architecture: Architecture, sizes: dict[str
     spec, accounts = setup.spec, {name: each for name, each in setup.accounts.items() if each}
     if not accounts or mechanism_of(spec).trusts_server:
         return None
+    if spec.stages and spec.stages.fit_a:
+        # The harm that noise does to a fitted adapter does not grow with its size, so this measure would misjudge it.
+        return None
     whole = {name: Contributor(sizes[name], (), _as_one_release(account, setup)) for name, account in accounts.items()}
     head = sum(math.prod(slot.shape) for slot in architecture.slots if slot.kind == "head")
     return math.sqrt(head or architecture.size) / float(Strength.of(spec, whole).ratio[-1])

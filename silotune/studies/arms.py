@@ -12,7 +12,7 @@ from silotune.io.files import apply_overrides, describe
 from silotune.schema.job import Job
 from silotune.schema.metrics import NOT_FROM_SUMS
 from silotune.schema.settings import FROZEN_A, Scales
-from silotune.schema.staging import without_stages
+from silotune.schema.staging import TURNS_A, without_stages
 from silotune.server_app.jobs import as_document
 from silotune.server_app.setup import Setup
 
@@ -187,6 +187,8 @@ def _strategy(strategy: str, document: Document) -> None:
     if strategy == "fedavg":
         _static(document)
         _uniform_scales(document)
+    if strategy in TURNS_A:
+        document.get("stages", {}).pop("fit_a", None)
     if strategy in FROZEN_A:
         document["privacy"]["scales"].pop("a")
 
