@@ -52,6 +52,8 @@ _MAY_CHANGE: dict[str, Any] = {
 
 @dataclass(frozen=True)
 class SplitResult:
+    """The folder, adapter, report and summary of a finished split run."""
+
     folder: Path
     adapter: Path
     report: Path
@@ -75,7 +77,10 @@ def split_serve(
     device: str = "auto",
     precision: str = "auto",
 ) -> Iterator[str]:
-    """Serve all but the first `front` and last `back` layers of `model` until the block ends. Yields the address."""
+    """Run the middle layers of `model` for split clients until the `with` block ends, and yield the server's address.
+
+    Clients keep at least the first `front` and the last `back` layers.
+    """
     try:
         cut, compute = Cut(front=front, back=back), Compute.model_validate({"device": device, "precision": precision})
         limits = Limits(sessions=sessions, session_mb=session_mb, idle_seconds=idle_seconds)
@@ -100,9 +105,10 @@ def split_train(
     resume: bool = False,
     on_step: Callable[[int, int, float], None] | None = None,
 ) -> SplitResult:
-    """Train a split job against its `[server]`, or with `local` against one on loopback. There is no formal guarantee.
+    """Train a model whose middle layers run on the job's `[server]`, or with `local` on a server that this call starts.
 
-    `record` keeps a transcript for `split_attack`. `on_step` is given the steps done, their total and the last loss.
+    `record` keeps a transcript for `split_attack`. `on_step` is called with the number of steps done, their total and
+    the last loss. Split learning has no formal guarantee.
     """
     loaded, folder = load_split_job(job, data_root, overrides), RunFolder.choose(out, Path(job).stem, resume)
     if resume:

@@ -34,7 +34,7 @@ def split_predict(
     overrides: Sequence[str] = (),
     max_new_tokens: int = 256,
 ) -> list[Prediction]:
-    """As `predict`, but with the trunk at a server and under the run's defence. There is no formal guarantee."""
+    """Classify texts or generate answers through a server, under the run's defence, which has no formal guarantee."""
     if bool(texts) == (file is not None) or isinstance(texts, str):
         raise InputError("Give either a list of texts or a file to predict for.")
     folder, job = open_run(run, overrides)
@@ -60,9 +60,9 @@ def split_predict(
 
 @model_lock()
 def split_attack(run: str | Path, *, searches: int = 12, on_stage: Callable[[str], None] = lambda _: None) -> Attacks:
-    """Play the curious server on a run that was recorded, and write attacks.json and the report.
+    """Measure how much text the server could read from a recorded run, and write attacks.json and the report.
 
-    TAG, LAMP and BiSR are slow, and run on `searches` of the rows.
+    The slow attacks, such as TAG, LAMP and BiSR, run on only `searches` of the rows.
     """
     if searches < 0:
         raise InputError(f"`searches` is {searches}. Give 0 or more.")

@@ -24,33 +24,37 @@ from silotune.cli.options import (
 )
 from silotune.errors import InputError
 
-commands = group("Train against a remote server, for a clinic that cannot hold the model. No formal guarantee.")
+commands = group("Train with the middle of the model on a remote server. This has no formal privacy guarantee.")
 
-Server = Annotated[str | None, typer.Option(metavar="HOST:PORT", help="The server. Default: the job's.")]
-Authority = Annotated[Path | None, typer.Option("--ca", help="PEM file that signs the server's certificate.")]
-TokenFile = Annotated[Path | None, typer.Option(help="File that holds this client's token.")]
-Local = Annotated[bool, typer.Option("--local", help="Start a server too, on loopback.")]
+Server = Annotated[
+    str | None, typer.Option(metavar="HOST:PORT", help="The server's address. The default is the job's.")
+]
+Authority = Annotated[Path | None, typer.Option("--ca", help="The PEM file of the server's certificate authority.")]
+TokenFile = Annotated[Path | None, typer.Option(help="The file that holds this client's token.")]
+Local = Annotated[bool, typer.Option("--local", help="Start a server on this machine and use it.")]
 
 
 @commands.command()
 def serve(
     model: Annotated[str, typer.Argument(metavar="MODEL", hidden=True)],
-    listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Port 0 takes a free one.")] = "127.0.0.1:50051",
-    front: Annotated[int, typer.Option(min=1, help="Fewest first layers that a client keeps.")] = 1,
-    back: Annotated[int, typer.Option(min=0, help="Fewest last layers that a client keeps.")] = 1,
-    state: Annotated[Path, typer.Option(help="Folder for the clients' checkpoints.")] = Path("split-state"),
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="The address to listen on. Port 0 picks a free port.")
+    ] = "127.0.0.1:50051",
+    front: Annotated[int, typer.Option(min=1, help="A client must keep at least this many first layers.")] = 1,
+    back: Annotated[int, typer.Option(min=0, help="A client must keep at least this many last layers.")] = 1,
+    state: Annotated[Path, typer.Option(help="The folder for the clients' checkpoints.")] = Path("split-state"),
     cert: Annotated[Path | None, typer.Option(help="The server's certificate chain, as PEM.")] = None,
-    key: Annotated[Path | None, typer.Option(help="Its private key.")] = None,
-    clients: Annotated[Path | None, typer.Option(help="TOML file with each client's token under [tokens].")] = None,
-    sessions: Annotated[int, typer.Option(min=1, help="Most sessions at once.")] = 4,
-    session_mb: Annotated[int, typer.Option(min=1, help="Most memory of one session, as estimated.")] = 4096,
-    idle_seconds: Annotated[float, typer.Option(help="A session expires after so long without a call.")] = 900,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
-    precision: Annotated[str, typer.Option(help="auto, bf16 or fp32.")] = "auto",
+    key: Annotated[Path | None, typer.Option(help="The certificate's private key, as PEM.")] = None,
+    clients: Annotated[Path | None, typer.Option(help="A TOML file with each client's token under [tokens].")] = None,
+    sessions: Annotated[int, typer.Option(min=1, help="The number of sessions that may be open at once.")] = 4,
+    session_mb: Annotated[int, typer.Option(min=1, help="The estimated memory that one session may use.")] = 4096,
+    idle_seconds: Annotated[float, typer.Option(help="A session expires after this long without a call.")] = 900,
+    device: Annotated[str, typer.Option(help="Where to compute: auto, cpu, cuda or cuda:N.")] = "auto",
+    precision: Annotated[str, typer.Option(help="The number format: auto, bf16 or fp32.")] = "auto",
 ) -> None:
     """Run the middle layers of a model for split clients.
 
-    MODEL is a Hugging Face id or a folder. Off loopback, --cert, --key and --clients are required.
+    MODEL is a Hugging Face id or a folder. A server that other machines can reach needs --cert, --key and --clients.
     """
     from silotune.api.split import split_serve
     from silotune.schema.split_run import NO_GUARANTEE
@@ -90,14 +94,14 @@ def train(
     token_file: TokenFile = None,
     local: Local = False,
     record: Annotated[
-        bool, typer.Option("--record", help="Keep some traffic, with its private text, for `split attack`.")
+        bool, typer.Option("--record", help="Keep a sample of the traffic and its private text for `split attack`.")
     ] = False,
     data_root: DataRoot = None,
     overrides: Overrides = None,
     out: RunOut = None,
     resume: Resume = False,
 ) -> None:
-    """Train with the middle layers at a server.
+    """Train a model whose middle layers run on a server.
 
     JOB is a split job's TOML file.
     """
@@ -131,21 +135,26 @@ def train(
     display._titled(held_out_table(result.summary))
     print(f"Adapter: {result.adapter}\nReport: {result.report}")
     if record:
-        print(f"The transcript holds private text. See what the server got: silotune split attack {result.folder}")
+        print("The transcript in the run's folder holds private text, so protect it as you do the records.")
+        print(f"To see what the server could read, run: silotune split attack {result.folder}")
 
 
 @commands.command()
 def predict(
     run: RunPath,
     file: DataFile = None,
-    text: Annotated[list[str] | None, typer.Option(help="A text, instead of a file. Repeatable.")] = None,
+    text: Annotated[
+        list[str] | None, typer.Option(help="A text to use instead of a file. You may give several.")
+    ] = None,
     server: Server = None,
     ca: Authority = None,
     token_file: TokenFile = None,
     local: Local = False,
     overrides: Overrides = None,
-    out: Annotated[Path | None, typer.Option(help="A new .csv or .jsonl file. Default: standard output.")] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="Longest generated answer.")] = 256,
+    out: Annotated[
+        Path | None, typer.Option(help="A new .csv or .jsonl file to write instead of standard output.")
+    ] = None,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens that an answer may have.")] = 256,
 ) -> None:
     """Classify or generate through a server, under the run's defence.
 
@@ -167,10 +176,10 @@ def predict(
 @commands.command()
 def attack(
     run: RunPath,
-    searches: Annotated[int, typer.Option(min=0, help="Rows for the slow attacks: TAG, LAMP and BiSR.")] = 12,
+    searches: Annotated[int, typer.Option(min=0, help="How many rows to run the slow attacks on, such as BiSR.")] = 12,
     as_json: AsJson = False,
 ) -> None:
-    """Play the curious server, to measure how much text the traffic gives away.
+    """Measure how much of the private text the server could read from a run's traffic.
 
     RUN is the folder of a run that was trained with --record.
     """
@@ -184,11 +193,14 @@ def attack(
         print(attacks.model_dump_json(indent=2))
         return
     display._titled(attack_table(attacks))
-    print(f"{verdict(attacks)}\n{attacks.guarantee}\nReport: {run / 'report.html'}, beside attacks.json")
+    print(f"{verdict(attacks)}\n{attacks.guarantee}\nReport: {run / 'report.html'}")
+    print(f"Scores: {run / 'attacks.json'}")
 
 
 def _remote(server: str | None, ca: Path | None, token_file: Path | None, local: bool) -> list[str]:
     if local and (server or ca or token_file):
-        raise InputError("--local starts a server of its own. Leave out --server, --ca and --token-file, or --local.")
+        raise InputError(
+            "--local starts its own server. Leave out --server, --ca and --token-file, or leave out --local."
+        )
     paths = {"server.ca": ca, "server.token_file": token_file}
     return as_overrides({"server.address": server} | {key: str(path.absolute()) for key, path in paths.items() if path})

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, ValidationError, model_validator
 
 from silotune.io.files import describe
-from silotune.schema.base import Count, Strict, Value
+from silotune.schema.base import Count, Strict, Value, added
 from silotune.schema.columns import Columns
 from silotune.schema.metrics import Scoring
 from silotune.schema.settings import Compute, Lora, Norm, Privacy, Rate, Training
@@ -16,6 +16,7 @@ Mode = Literal[
     "mixguard", "hardened", "none", "naive-mixing", "activation-noise", "denoised", "gradient-noise", "client-only"
 ]
 
+_MOST_SIGNED_BLINDING = 0.45
 _MIXGUARD: dict[str, Any] = {"insertion": 0.1, "mixing": "signed", "calibration": True}
 _PRESETS: dict[str, dict[str, Any]] = {
     "mixguard": _MIXGUARD | {"gradient_noise": 0.5},
@@ -28,27 +29,41 @@ _PRESETS: dict[str, dict[str, Any]] = {
 
 
 class Defence(Strict):
-    """`mode` sets the other keys, and any that you give overrides it. None of them has a formal guarantee."""
+    """How the client protects what it sends. `mode` sets the other keys, and any key that you give overrides it.
+
+    None of these defences has a formal guarantee.
+    """
 
     mode: Mode = Field("mixguard", description="A named set of the keys below. `client-only` skips the trunk.")
-    insertion: float = Field(0.0, ge=0, le=1, description="Chance that a secret token goes before each real one.")
-    mixing: Literal["signed", "naive", "off"] = Field(
-        "off", description="`signed` can be decoded; `naive` sends one average and takes the reply as it is."
+    insertion: float = Field(0.0, ge=0, le=1, description="The chance that a secret token goes before each real one.")
+    mixing: Literal["signed", "dense", "naive", "off"] = Field(
+        "off", description="`signed` and `dense` send mixtures that the client can decode. `naive` sends one average."
     )
-    sources: int = Field(3, ge=2, le=16, description="Texts in a mixture: the private one, and secret public ones.")
-    support_weight: float = Field(0.25, ge=0.05, le=20, description="Of each public text, where the private one has 1.")
-    blinding: float = Field(0.1, ge=0, le=0.45, description="How far the blinding matrix strays from a permutation.")
+    sources: int = Field(3, ge=2, le=16, description="The number of texts in a mixture, including the private one.")
+    support_weight: float = Field(
+        0.25, ge=0.05, le=20, description="The weight of each support under `signed` mixing. The private text has 1."
+    )
+    blinding: float = Field(
+        0.1,
+        ge=0,
+        le=1,
+        description="How strongly the messages are stirred together. `signed` mixing allows up to 0.45.",
+    )
     calibration: bool = Field(False, description="Correct the trunk's decoded output with a small network.")
-    calibration_tokens: int = Field(4096, ge=256, description="Public tokens for its first fit; a refresh takes half.")
-    calibrate_every: Count = Field(50, description="Steps between refreshes.")
+    calibration_tokens: int = Field(
+        4096,
+        ge=256,
+        description="The public tokens that the calibrator is first fitted on. A refresh uses half as many.",
+    )
+    calibrate_every: Count = Field(50, description="The number of steps between refreshes of the calibrator.")
     gradient_noise: float = Field(
-        0.0, ge=0, le=100, description="Relative to the gradient, times the calibrator's correction; or to the clip."
+        0.0, ge=0, le=100, description="The noise on gradients, relative to their size or to `gradient_clip`."
     )
-    gradient_clip: Norm | None = Field(None, description="Bound on the norm of each row's gradient at the cut.")
+    gradient_clip: Norm | None = Field(None, description="The largest norm that a row's gradient may have when sent.")
     activation_noise: float = Field(
-        0.0, ge=0, le=100, description="Noise on the clipped hidden states before mixing, relative to their size."
+        0.0, ge=0, le=100, description="The noise on the hidden states before mixing, relative to their size."
     )
-    decoys: float = Field(0.0, ge=0, le=100, description="Size of decoy gradients, relative to the real one.")
+    decoys: float = Field(0.0, ge=0, le=100, description="The size of decoy gradients, relative to the real one.")
     send_gradients: bool = Field(True, description="If false, only the last layers and the head train.")
 
     @model_validator(mode="before")
@@ -60,8 +75,17 @@ class Defence(Strict):
 
     @model_validator(mode="after")
     def _has_an_effect(self) -> Self:
-        if self.decoys and self.mixing != "signed":
-            raise ValueError('decoys hide the key of signed mixing. Set mixing = "signed", or remove `decoys`.')
+        if self.decoys and self.messages == 1:
+            raise ValueError(
+                'decoys hide the key of a mixture. Set `mixing` to "signed" or "dense", or remove `decoys`.'
+            )
+        if self.mixing == "signed" and self.blinding > _MOST_SIGNED_BLINDING:
+            raise ValueError(
+                f"signed mixing cannot be decoded reliably with `blinding` above {_MOST_SIGNED_BLINDING}. "
+                'Lower it, or set mixing = "dense".'
+            )
+        if self.mixing == "dense" and self.sources < 3:
+            raise ValueError("dense mixing of two texts would only swap them. Set `sources` to 3 or more.")
         if self.calibration and not self.uses_trunk:
             raise ValueError("`client-only` has no trunk to calibrate. Remove `calibration`.")
         return self
@@ -77,7 +101,7 @@ class Defence(Strict):
     @property
     def messages(self) -> int:
         """How many rows the server gets for each private one."""
-        return self.sources if self.mixing == "signed" else 1
+        return self.sources if self.mixing in ("signed", "dense") else 1
 
     @property
     def needs_public_text(self) -> bool:
@@ -85,9 +109,14 @@ class Defence(Strict):
 
 
 class SplitData(Columns):
-    train: str = Field(description="Training file.")
-    test: str | None = Field(None, description="Held-out file, scored through the server under the same defence.")
-    public: str | None = Field(None, description="Plain text with nobody's records: supports, calibration, attacks.")
+    train: str = Field(description="The training file.")
+    test: str | None = Field(None, description="A held-out file, scored through the server under the same defence.")
+    public: str | None = Field(
+        None, description="A plain text file with nobody's records, for mixing, calibration and attacks."
+    )
+    supports: str | None = added(
+        None, "A plain text file that the server does not hold, to mix in instead of `public`."
+    )
     max_train_units: Count | None = Field(None, description="Train on a seeded subset of this many units.")
     max_test_units: Count | None = Field(None, description="Evaluate on a seeded subset of this many units.")
     holdout: float | None = Field(None, gt=0, lt=1, description="Score on this share of `train`, instead of `test`.")
@@ -98,21 +127,23 @@ class SplitData(Columns):
 
 
 class Cut(Strict):
-    front: Count = Field(1, description="Layers after the embeddings that the client keeps.")
-    back: int = Field(1, ge=0, description="Layers before the head that the client keeps.")
+    """Where the model is divided between the client and the server."""
+
+    front: Count = Field(1, description="The number of first layers that the client keeps.")
+    back: int = Field(1, ge=0, description="The number of last layers that the client keeps.")
 
 
 class SplitTraining(Strict):
     mode: Literal["lora", "full"] = Field("lora", description="`full` trains every weight of the layers.")
-    epochs: Count = Field(1, description="Passes over the training rows.")
-    batch_size: Count = Field(16, description="Rows in a step.")
-    micro_batch_size: Count = Field(8, description="Most rows in one exchange with the server.")
-    learning_rate: Rate = Field(1e-3, description="Adam's highest rate. Under `full`, 0.00005 if unset.")
-    head_learning_rate: Rate = Field(1e-3, description="The same for the classification head.")
-    warmup: float = Field(0.1, ge=0, lt=1, description="Share of the run over which the rate rises; then it decays.")
-    max_length: int = Field(256, ge=8, description="Most tokens of one example.")
+    epochs: Count = Field(1, description="The number of passes over the training rows.")
+    batch_size: Count = Field(16, description="The number of rows in a step.")
+    micro_batch_size: Count = Field(8, description="The most rows in one exchange with the server.")
+    learning_rate: Rate = Field(1e-3, description="The peak learning rate. Under `full` its default is 0.00005.")
+    head_learning_rate: Rate = Field(1e-3, description="The peak learning rate of the classification head.")
+    warmup: float = Field(0.1, ge=0, lt=1, description="The share of the run over which the learning rate rises.")
+    max_length: int = Field(256, ge=8, description="The most tokens that one example may have.")
     keep: Literal["start", "end", "both"] = Field("start", description="Which part of a longer text is kept.")
-    checkpoint_every: Count = Field(50, description="Steps between checkpoints.")
+    checkpoint_every: Count = Field(50, description="The number of steps between checkpoints.")
 
     @model_validator(mode="before")
     @classmethod
@@ -123,20 +154,24 @@ class SplitTraining(Strict):
 class Remote(Strict):
     """How to reach the server. It may change when a run is resumed."""
 
-    address: str | None = Field(None, description="HOST:PORT of `silotune split serve`.")
-    ca: str | None = Field(None, description="PEM file that signs the server's certificate. Turns TLS on.")
-    token_file: str | None = Field(None, description="File that holds this client's token.")
-    deadline: float = Field(300.0, gt=0, le=3000, description="Seconds that one call may take.")
-    patience: float = Field(60.0, ge=0, description="Seconds to keep trying a server that does not answer.")
+    address: str | None = Field(None, description="The HOST:PORT of `silotune split serve`.")
+    ca: str | None = Field(None, description="The PEM file of the server's certificate authority. It turns TLS on.")
+    token_file: str | None = Field(None, description="The file that holds this client's token.")
+    deadline: float = Field(300.0, gt=0, le=3000, description="How many seconds one call may take.")
+    patience: float = Field(60.0, ge=0, description="How many seconds to keep trying a server that does not answer.")
     overlap: bool = Field(True, description="Work on the next micro-batch while the server has the last.")
 
 
 class SplitJob(Strict):
-    format: Literal[1] = Field(1, description="Version of this format.")
-    model: str = Field(min_length=1, description="Hugging Face id or folder of a causal model; the server's own.")
+    format: Literal[1] = Field(1, description="The version of this format.")
+    model: str = Field(
+        min_length=1, description="The Hugging Face id or folder of the causal model that the server runs."
+    )
     task: TaskName = Field("classification", description="What the model learns to do.")
     labels: list[Value] = Field([], description="The classes, in order.")
-    seed: int = Field(0, ge=0, lt=2**32, description="Seeds the adapters, subsets and order of rows, and no secret.")
+    seed: int = Field(
+        0, ge=0, lt=2**32, description="The seed of the adapters, subsets and row order. No secret uses it."
+    )
     data: SplitData
     cut: Cut = Cut()
     defence: Defence = Defence()

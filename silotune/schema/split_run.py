@@ -14,6 +14,10 @@ NO_GUARANTEE = (
     "of the text under every setting that trains well. Use only a server that you would trust with the text."
 )
 
+ATTACK_NAMES = ("sip", "sip_mixed", "tag", "lamp", "bisr", "span", "key", "sip_plain", "key_once")
+CHECK_NAMES = ("span_any_b", "key_any_b", "given_key", "unrelated", "other_rows")
+"""Scores that help to read those of the attacks, and that the run's own server could not get."""
+
 
 class Clients(Strict):
     """The file behind `silotune split serve --clients`."""
@@ -112,6 +116,6 @@ class Attacks(Strict):
 
     @property
     def strongest(self) -> tuple[str, float]:
-        real = {name: score for name, score in self.rouge_l.items() if name not in ("unrelated", "given_key")}
+        real = {name: score for name, score in self.rouge_l.items() if name not in CHECK_NAMES}
         name = max(real, key=lambda name: real[name] or 0.0)
         return name, real[name] or 0.0

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 _HIDDEN, _BATCH, _EPOCHS = 128, 256, 12
+_OUTLIER = 5
 
 
 class Calibrator(nn.Module):
@@ -37,13 +38,15 @@ class Calibrator(nn.Module):
 
         Returns the error before and after correction, relative to the spread of the true outputs.
         """
-        inputs, errors = torch.cat([decoded, clean], dim=-1)[:, 1:], (true - decoded)[:, 1:]
+        usual = _usual(decoded) & _usual(true)
+        inputs, errors = torch.cat([decoded, clean], dim=-1), true - decoded
         if not self.spread.any():
-            self.mean, self.spread = inputs.mean((0, 1)), inputs.std((0, 1)) + 1e-6
+            self.mean, self.spread = inputs[usual].mean(0), inputs[usual].std(0) + 1e-6
         held = max(1, len(inputs) // 8)
-        sizes = [held, held, len(inputs) - 2 * held]
-        pairs = zip(inputs.split(sizes), errors.split(sizes), strict=True)
-        measuring, choosing, (x, y) = ((given.flatten(0, 1), wanted.flatten(0, 1)) for given, wanted in pairs)
+        parts = zip(
+            *(each.split([held, held, len(inputs) - 2 * held]) for each in (inputs, errors, usual)), strict=True
+        )
+        measuring, choosing, (x, y) = ((given[kept], wanted[kept]) for given, wanted, kept in parts)
         best, state = float(self._loss(*choosing)), copy.deepcopy(self.state_dict())
         adam = torch.optim.AdamW([*self.down.parameters(), *self.up.parameters()], 2e-3, weight_decay=0.1, fused=True)
         adam.add_param_group({"params": [self.gains], "lr": 2e-2})
@@ -58,7 +61,7 @@ class Calibrator(nn.Module):
             if (loss := float(self._loss(*choosing))) < best:
                 best, state = loss, copy.deepcopy(self.state_dict())
         self.load_state_dict(state)
-        variance = true[:, 1:].var((0, 1)).mean()
+        variance = true[usual].var(0).mean()
         return float((measuring[1].square().mean() / variance).sqrt()), float(
             (self._loss(*measuring) / variance).sqrt()
         )
@@ -70,3 +73,12 @@ class Calibrator(nn.Module):
 
     def _loss(self, inputs: torch.Tensor, errors: torch.Tensor) -> torch.Tensor:
         return (self._correction(inputs) - errors).square().mean()
+
+
+def _usual(hidden: torch.Tensor) -> torch.Tensor:
+    """[rows, positions]: the later positions of ordinary size. Some models now and then make one as large as the first,
+    and a few of those would outweigh all the others in a squared error."""
+    sizes = hidden.norm(dim=-1)
+    usual = sizes <= _OUTLIER * sizes[:, 1:].median()
+    usual[:, 0] = False
+    return usual

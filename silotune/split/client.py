@@ -12,7 +12,7 @@ from silotune.privacy.stream import SecureStream
 from silotune.schema.split import SplitJob
 from silotune.split import trunk_pb2 as pb
 from silotune.split.calibrator import Calibrator
-from silotune.split.guard import Guard, Layout, public_tokens
+from silotune.split.guard import Guard, Layout, public_tokens, secret_supports
 from silotune.split.layers import Layers, fingerprint, trunk_of
 from silotune.split.link import Link
 from silotune.split.mixing import Mixture
@@ -55,9 +55,9 @@ class Client:
         self.head = Tuning(heads, job.seed, layers.device)
         self._feature_sizes = torch.ones(layers.width, device=layers.device)
         self.calibrator = Calibrator(layers.width).to(layers.device)
-        public = public_tokens(job.data.public, architecture.tokenizer)
-        stream = stream or SecureStream()
-        self.guard = Guard(job.defence, public, architecture.tokenizer, layers.positions, self.front, stream)
+        tokenizer, stream = architecture.tokenizer, stream or SecureStream()
+        public, secret = public_tokens(job.data.public, tokenizer), secret_supports(job.data.supports, tokenizer)
+        self.guard = Guard(job.defence, public, tokenizer, layers.positions, self.front, stream, secret)
 
     def open(self, run: str, step: int = 0, digest: str = "") -> None:
         if self.link:

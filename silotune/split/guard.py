@@ -14,7 +14,7 @@ from silotune.schema.columns import Columns
 from silotune.schema.split import Defence
 from silotune.split.mixing import Mixture, draw_mixture
 
-_LEAST_PUBLIC, _MOST_PUBLIC = 1000, 1_000_000
+_LEAST_TOKENS, _MOST_TOKENS = 1000, 1_000_000
 # The correction that gradient noise assumes where the calibrator makes none.
 _LEAST_CORRECTION = 0.1
 
@@ -22,24 +22,46 @@ Front = Callable[[torch.Tensor], torch.Tensor]
 """The client's first layers: from [rows, positions] token ids to hidden states."""
 
 
+@dataclass(frozen=True)
+class Corpus:
+    """A text file as one run of tokens."""
+
+    ids: torch.Tensor
+    starts: torch.Tensor
+    """The places where a passage may begin."""
+
+
 def public_tokens(path: str | None, tokenizer: Any) -> torch.Tensor:
     """A text file as one run of tokens. With no file, a few built-in sentences."""
-    lines = list(PROBE_TEXTS)
-    if path:
-        lines = [row["text"] for row in read_table(path, Columns(file_format="text")).rows if "text" in row]
+    return (_read(path, "public", tokenizer) if path else _tokenized(PROBE_TEXTS, tokenizer)).ids
+
+
+def secret_supports(path: str | None, tokenizer: Any) -> Corpus | None:
+    """Its passages begin where a line does. One that began in mid-sentence could be told from a private row."""
+    return _read(path, "supports", tokenizer) if path else None
+
+
+def _read(path: str, key: str, tokenizer: Any) -> Corpus:
+    lines = [row["text"] for row in read_table(path, Columns(file_format="text")).rows if "text" in row]
+    corpus = _tokenized(lines, tokenizer)
+    if len(corpus.ids) < _LEAST_TOKENS:
+        raise InputError(
+            f"{path} has {len(corpus.ids):,} tokens, and `data.{key}` needs {_LEAST_TOKENS:,}. Use a longer text."
+        )
+    return corpus
+
+
+def _tokenized(lines: Sequence[str], tokenizer: Any) -> Corpus:
     ids: list[int] = []
+    starts = []
     for start in range(0, len(lines), 512):
         part = [line.encode(errors="replace").decode() for line in lines[start : start + 512]]
-        ids += [
-            token for line in tokenizer(part, add_special_tokens=False, verbose=False)["input_ids"] for token in line
-        ]
-        if len(ids) >= _MOST_PUBLIC:
+        for line in tokenizer(part, add_special_tokens=False, verbose=False)["input_ids"]:
+            starts.append(len(ids))
+            ids += line
+        if len(ids) >= _MOST_TOKENS:
             break
-    if path and len(ids) < _LEAST_PUBLIC:
-        raise InputError(
-            f"{path} has {len(ids):,} tokens, and `data.public` needs {_LEAST_PUBLIC:,}. Use a longer text."
-        )
-    return torch.tensor(ids)
+    return Corpus(torch.tensor(ids), torch.tensor(starts))
 
 
 @dataclass(frozen=True)
@@ -52,10 +74,22 @@ class Layout:
 
 class Guard:
     def __init__(
-        self, defence: Defence, public: torch.Tensor, tokenizer: Any, positions: int, front: Front, stream: SecureStream
+        self,
+        defence: Defence,
+        public: torch.Tensor,
+        tokenizer: Any,
+        positions: int,
+        front: Front,
+        stream: SecureStream,
+        secret: Corpus | None = None,
     ) -> None:
-        """`front` is the public model's, and only measures the usual size of hidden states."""
-        self.defence, self._public, self._positions, self._stream = defence, public, positions, stream
+        """`front` is the public model's, and only measures the usual size of hidden states.
+
+        Supports, inserted tokens and filling come from `secret`, or without it from the public text.
+        """
+        self.defence, self._positions, self._stream = defence, positions, stream
+        self._public = Corpus(public, torch.arange(len(public)))
+        self._cover = secret or self._public
         self._pad: int = tokenizer.pad_token_id
         self._start: int | None = tokenizer.bos_token_id
         self.opening = public[torch.arange(256) % len(public)].view(8, 32)
@@ -66,17 +100,20 @@ class Guard:
         self._first_square, self._square = float(squares[0]), float(squares[1:].median())
 
     def passages(self, rows: int, length: int) -> torch.Tensor:
-        """Secret stretches of the public text."""
-        starts = (self._stream.uniform(rows) * len(self._public)).long()
-        return self._public[(starts[:, None] + torch.arange(length)) % len(self._public)]
+        """Secretly chosen stretches of the public text."""
+        return self._stretches(self._public, rows, length)
+
+    def cover(self, rows: int, length: int) -> torch.Tensor:
+        """Secretly chosen stretches of the text that private rows are hidden among."""
+        return self._stretches(self._cover, rows, length)
 
     def lay_out(self, texts: Sequence[Sequence[int]]) -> Layout:
         places = [self._places(len(text)) for text in texts]
         shape = len(texts), max(row[-1] for row in places) + 1
-        ids = self.passages(*shape) if self.defence.needs_public_text else torch.full(shape, self._pad)
+        ids = self.cover(*shape) if self.defence.needs_public_text else torch.full(shape, self._pad)
         for row, text, at in zip(ids, texts, places, strict=True):
             # One by one. Were they the filling's own passage, finding that in the public text would show them all.
-            row[: at[-1]] = self.passages(at[-1], 1)[:, 0]
+            row[: at[-1]] = self._cover.ids[self._below(len(self._cover.ids), at[-1])]
             row[at] = torch.tensor(text)
         return Layout(ids, places)
 
@@ -88,7 +125,7 @@ class Guard:
         """[rows, sources - 1, positions]. They are as long as the private rows, and share any start token."""
         others = 0 if self.defence.mixing == "off" else self.defence.sources - 1
         length = ids.shape[1]
-        chosen = self.passages(len(ids) * others, length).view(len(ids), others, length)
+        chosen = self.cover(len(ids) * others, length).view(len(ids), others, length)
         if self._start is not None:
             chosen[ids[:, 0] == self._start, :, 0] = self._start
         return chosen
@@ -141,6 +178,13 @@ class Guard:
         turned = torch.cat([key[..., 0], self._noise(key.new_empty(rows, count, count - 1))], dim=2)
         across = torch.linalg.qr(turned).Q[..., 1:] * key.norm(dim=1)
         return torch.einsum("rmo,rotd->rmtd", across, fake)
+
+    def _stretches(self, corpus: Corpus, rows: int, length: int) -> torch.Tensor:
+        starts = corpus.starts[self._below(len(corpus.starts), rows)]
+        return corpus.ids[(starts[:, None] + torch.arange(length)) % len(corpus.ids)]
+
+    def _below(self, limit: int, count: int) -> torch.Tensor:
+        return (self._stream.uniform(count) * limit).long() % limit
 
     def _places(self, length: int) -> list[int]:
         before = self.inserts(length)

@@ -86,7 +86,7 @@ def greedy_tokens(client: Client, prompts: Sequence[Example], stop_ids: Sequence
     guard, rows = client.guard, len(prompts)
     layout = guard.lay_out([prompt.ids for prompt in prompts])
     length = min(client.layers.positions, layout.ids.shape[1] + 2 * most)
-    ids = torch.cat([layout.ids, guard.passages(rows, length - layout.ids.shape[1])], dim=1)
+    ids = torch.cat([layout.ids, guard.cover(rows, length - layout.ids.shape[1])], dim=1)
     supports, mixture = guard.supports(ids), guard.mixture(rows)
     own, others, back = DynamicCache(), DynamicCache(), DynamicCache()
     newest = {row: places[-1] for row, places in enumerate(layout.places)}

@@ -23,7 +23,7 @@ def load_split_job(path: str | Path, data_root: str | Path | None = None, overri
         raise InputError(f"The data root {root} is not a folder. Check the path.")
     document = as_document(load_toml(path, SplitJob, overrides))
     for name, keys, start in (
-        ("data", {"train", "test", "public"}, root),
+        ("data", {"train", "test", "public", "supports"}, root),
         ("server", {"ca", "token_file"}, path.parent),
     ):
         document[name] |= {key: locate(document[name][key], start) for key in document[name].keys() & keys}

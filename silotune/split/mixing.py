@@ -1,7 +1,9 @@
-"""The secret matrices that mix a private text's hidden states with those of public ones.
+"""The secret matrices that mix a private text's hidden states with those of other texts, the supports.
 
 With the sources stacked as H, the private one first, the messages are `B A H`. A is positive, and a sign vector v
 has `v^T A = (1, 0, ...)`. So the key `v^T B^-1` takes the replies of a linear trunk to the private text's output.
+
+The same key takes the messages to the private hidden states, so those lie in the messages' span whatever B is.
 """
 
 from dataclasses import dataclass
@@ -35,6 +37,9 @@ def draw_mixture(defence: Defence, rows: int, stream: SecureStream) -> Mixture:
     if defence.mixing == "naive":
         weights = _between(stream, 0.5, 1.5, rows, 1, count)
         return Mixture(weights / weights.sum(2, keepdim=True), torch.ones(rows, 1))
+    if defence.mixing == "dense":
+        matrix = _rotation(rows, count, defence.blinding, stream)
+        return Mixture(matrix, matrix[:, :, 0])
     signs, positive = signed_weights(rows, count, defence.support_weight, stream)
     blinding = _blinding(positive, defence.blinding, stream)
     return Mixture(blinding @ positive, torch.linalg.solve(blinding.mT, signs))
@@ -60,7 +65,25 @@ def _blinding(positive: torch.Tensor, size: float, stream: SecureStream) -> torc
     # Each row's entries add up to less than 1 in size, so the sum with the identity has an inverse.
     stir *= 2 * size / stir.abs().sum(2, keepdim=True).clamp(min=1e-9)
     blinding = (torch.eye(count) + stir) / positive.sum(2)[:, None]
-    return blinding.take_along_dim(_between(stream, 0, 1, rows, count, 1).argsort(1), dim=1)
+    return _shuffled(blinding, stream)
+
+
+def _rotation(rows: int, count: int, size: float, stream: SecureStream) -> torch.Tensor:
+    """The product `B A` as an orthogonal matrix whose rows and columns sum to 1. At `size` 1 it is uniformly random.
+
+    B may be any invertible matrix, so the product can be drawn directly, and the key is the first row of its inverse.
+    An orthogonal product gives the messages the mean and covariance of real hidden states, and has a key of length 1,
+    which does not magnify the trunk's errors. It treats all sources alike, so none stands out as the private one.
+    """
+    mean = torch.full((count, count), 1 / count, dtype=torch.float64)
+    centring = torch.eye(count) - mean
+    noise = stream.normal(rows * count**2).view(rows, count, count) / count**0.5
+    left, _, right = torch.linalg.svd(mean + centring @ ((1 - size) * torch.eye(count) + size * noise) @ centring)
+    return _shuffled(left @ right, stream)
+
+
+def _shuffled(matrices: torch.Tensor, stream: SecureStream) -> torch.Tensor:
+    return matrices.take_along_dim(_between(stream, 0, 1, *matrices.shape[:2], 1).argsort(1), dim=1)
 
 
 def _between(stream: SecureStream, low: float, high: float, *shape: int) -> torch.Tensor:

@@ -78,7 +78,9 @@ class Session:
                 return self._run(hidden)
         self._check_step(header.step)
         if header.micro_batch in self._answered or header.micro_batch >= _MOST_MICRO_BATCHES:
-            raise StatusError(StatusCode.ABORTED, f"Micro-batch {header.micro_batch} is finished, or one too many.")
+            raise StatusError(
+                StatusCode.ABORTED, f"Micro-batch {header.micro_batch} is already finished, or the step has too many."
+            )
         output = self._run(hidden.requires_grad_())
         self._pending[header.micro_batch] = hidden, output
         return output

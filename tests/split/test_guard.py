@@ -1,13 +1,17 @@
 import pytest
 import torch
+from pydantic import ValidationError
 
+from silotune.errors import InputError
 from silotune.privacy.stream import SecureStream
 from silotune.schema.split import Defence
 from silotune.split import link as link_module
 from silotune.split import trunk_pb2 as pb
+from silotune.split.calibrator import Calibrator
+from silotune.split.client import Client
 from silotune.split.guard import Guard
 from silotune.split.inference import class_logits, greedy_tokens
-from silotune.split.jobs import read_examples
+from silotune.split.jobs import load_split_job, read_examples
 from silotune.split.layers import Layers
 from silotune.split.mixing import draw_mixture, signed_weights
 from silotune.split.step import accumulate, micro_batches
@@ -37,6 +41,46 @@ def test_signs_cancel_the_supports_and_the_key_decodes_a_linear_map(sources):
     assert len(set(mixture.key.argmin(1).tolist())) > 1
 
 
+@pytest.mark.parametrize(("sources", "blinding"), [(3, 1.0), (4, 1.0), (10, 0.2), (5, 0.0)])
+def test_dense_mixing_is_the_papers_rule_and_treats_every_source_alike(sources, blinding):
+    stream, ones = SecureStream(bytes(32)), torch.ones(400, sources).double()
+    mixture = draw_mixture(Defence(mixing="dense", sources=sources, blinding=blinding), 400, stream)
+    matrix = mixture.matrix
+    torch.testing.assert_close(matrix @ matrix.mT, torch.diag_embed(ones))
+    torch.testing.assert_close(matrix.sum(2), ones)
+    signs, positive = signed_weights(400, sources, 1.0, stream)
+    b = matrix @ positive.inverse()
+    torch.testing.assert_close(mixture.key, torch.linalg.solve(b.mT, signs))
+    assert matrix.square().mean(0).flatten().tolist() == pytest.approx([1 / sources] * sources**2, abs=0.07)
+    strongest = float(matrix.amax(2).mean())
+    assert strongest < 0.9 if blinding == 1 else strongest > 0.95
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [({"blinding": 0.5}, 'set mixing = "dense"'), ({"mixing": "dense", "sources": 2}, "`sources` to 3 or more")],
+)
+def test_a_mixture_that_cannot_work_is_refused(keys, words):
+    with pytest.raises(ValidationError, match=words):
+        Defence(**keys)
+
+
+def test_secret_supports_replace_the_public_text_everywhere_but_in_calibration(model_of, tmp_path):
+    path = write_job(tmp_path, model_of("gpt2"), defence={"mode": "mixguard"}, data={"supports": "secret.txt"})
+    (tmp_path / "public.txt").write_text("mild mild mild\n" * 400)
+    (tmp_path / "secret.txt").write_text("chest pain today\n" * 400)
+    client = Client(load_split_job(path, overrides=["defence.insertion=1.0"]), None)
+    line = client.architecture.tokenizer("chest pain today", add_special_tokens=False)["input_ids"]
+    layout = client.guard.lay_out([[1] * 12, [1] * 3])
+    assert set(layout.ids.flatten().tolist()) == {1, *line}
+    assert (client.guard.supports(layout.ids)[..., 1 : len(line)] == torch.tensor(line[1:])).all()
+    assert not set(client.guard.passages(8, 8).flatten().tolist()) & set(line)
+
+    (tmp_path / "secret.txt").write_text("chest pain today")
+    with pytest.raises(InputError, match=r"`data\.supports` needs 1,000"):
+        Client(load_split_job(path), None)
+
+
 def test_with_a_linear_trunk_mixing_changes_no_loss_gradient_or_answer(model_of, tmp_path, monkeypatch):
     real, matrix = Layers._block, torch.randn(32, 32) / 6
     monkeypatch.setattr(
@@ -46,17 +90,18 @@ def test_with_a_linear_trunk_mixing_changes_no_loss_gradient_or_answer(model_of,
     )
     job, results = write_job(tmp_path, model_of("llama"), "generation"), []
     with server(model_of("llama"), tmp_path / "state") as address:
-        for mixing in ("off", "signed", "naive"):
+        for mixing in ("off", "signed", "dense", "naive"):
             with client_of(job, address, f"defence.mixing={mixing}") as client:
                 randomise(client)
                 examples = read_examples(client.job).train[:4]
                 loss = accumulate(client, 0, micro_batches(examples, 2))
                 gradient = torch.cat([tensor.grad.flatten() for tensor in client.tuning.tensors.values()])
                 results.append((loss, gradient, greedy_tokens(client, examples, (), 4)))
-    plain, signed, naive = results
-    assert signed[0] == pytest.approx(plain[0], rel=1e-5)
-    torch.testing.assert_close(signed[1], plain[1], rtol=1e-3, atol=1e-5)
-    assert signed[2] == plain[2]
+    plain, *decodable, naive = results
+    for mixed in decodable:
+        assert mixed[0] == pytest.approx(plain[0], rel=1e-5)
+        torch.testing.assert_close(mixed[1], plain[1], rtol=1e-3, atol=1e-5)
+        assert mixed[2] == plain[2]
     assert not torch.allclose(naive[1], plain[1], rtol=0.1, atol=1e-3)
 
 
@@ -142,3 +187,13 @@ def test_calibration_brings_the_output_closer(model_of, tmp_path):
     with server(model_of("llama"), tmp_path / "state") as address, client_of(job, address) as client:
         before, after = client.calibrate(2048)
     assert after < 0.9 * before
+
+
+def test_a_few_huge_positions_do_not_spoil_the_calibrator():
+    torch.manual_seed(0)
+    clean, true = torch.randn(2, 72, 32, 16)
+    decoded = true + 0.5 * clean
+    true[:64:4, 5, 0] = 2000
+    calibrator = Calibrator(16)
+    calibrator.fit(decoded[:64], clean[:64], true[:64])
+    assert (calibrator(decoded, clean) - true)[64:, 1:].std() < 0.1

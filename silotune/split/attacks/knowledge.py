@@ -46,6 +46,7 @@ class Knowledge:
         noise = (self.guard.noised(hidden) - hidden).square().mean((0, 2))
         self._first_map = _whitening(first[order[:_SAMPLED_TOKENS]] - first_mean, float(noise[0]))
         self._later_map = _whitening((moved - drift)[:, 1:].flatten(0, 1), float(noise[1:].mean()))
+        self._spread_map = _whitening((hidden - self.centres)[:, 1:].flatten(0, 1), float(noise[1:].mean()))
         self._first = normalize((first - first_mean) @ self._first_map, dim=1).to(self.layers.dtype)
         self.table = (later - later_mean) @ self._later_map
         """[vocabulary, width]: each token at a later position, in even coordinates."""
@@ -66,6 +67,12 @@ class Knowledge:
         even = _times(centred, self._later_map)
         even[..., 0, :] = _times(centred[..., 0, :], self._first_map)
         return even
+
+    def weight_sums(self, messages: torch.Tensor) -> torch.Tensor:
+        """An estimate of what each message's weights sum to: how much it holds of the mean that all texts share."""
+        both = torch.cat([self.centres[None, : messages.shape[1]], messages])
+        white = torch.cat([both[:, 0] @ self._first_map, _times(both[:, 1:], self._spread_map).flatten(1)], dim=1)
+        return white[1:] @ white[0] / white[0].square().sum()
 
     def likeness(self, units: torch.Tensor) -> torch.Tensor:
         """The cosine of each unit vector of [..., positions, width] with every token at that position."""

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,13 +10,15 @@ import torch
 from silotune.eval.scorers import load_scorers
 from silotune.schema.metrics import Scoring
 from silotune.schema.split import SplitJob
-from silotune.schema.split_run import Attacks, LabelInference
+from silotune.schema.split_run import ATTACK_NAMES, CHECK_NAMES, Attacks, LabelInference
 from silotune.split.attacks import labels
 from silotune.split.attacks.knowledge import Knowledge
 from silotune.split.attacks.matching import GradientSearch, last_layers, match_activations
+from silotune.split.attacks.plain_sip import PlainInverter
 from silotune.split.attacks.sip import Inverter
 from silotune.split.attacks.unmixing import (
     NOTHING,
+    balancing,
     better,
     gradient_directions,
     key_attack,
@@ -27,11 +30,9 @@ from silotune.split.attacks.unmixing import (
 from silotune.split.layers import Layers
 from silotune.split.transcript import Seen, Truth
 
-NAMES = ("sip", "sip_mixed", "tag", "lamp", "bisr", "span", "key", "given_key", "unrelated")
-
 
 class _Scorecard:
-    """The only place that reads the truth, apart from `given_key`."""
+    """The only place that reads the truth, apart from the checks `given_key` and `other_rows`."""
 
     def __init__(self, knowledge: Knowledge) -> None:
         self._knowledge = knowledge
@@ -39,13 +40,22 @@ class _Scorecard:
         self.rouge_l, self.tokens, self.unmixed = (defaultdict[str, list[float]](list) for _ in range(3))
 
     def texts(self, name: str, guesses: torch.Tensor, seen: Seen, truth: Truth) -> None:
-        """The best guess counts: the server may hold the public text, and so tell the supports from the rest."""
+        """The best guess counts: a server that has read every source of a mixture has read the private one."""
         private, guesses = truth.ids[truth.places], with_cut_copies(guesses, seen.gradients, self._knowledge.public)
         scores = self._rouge([self._text(guess) for guess in guesses], [self._text(private)] * len(guesses))
         if np.isfinite(scores[0]):
             self.rouge_l[name].append(max(scores))
         if name != "unrelated":
             self.tokens[name].append(float((guesses[:, truth.places] == private).float().mean(1).max()))
+
+    def one_guess(self, name: str, texts: torch.Tensor, truth: Truth) -> None:
+        """The server names one of these texts at random, so their mean counts. It is told where the row ends."""
+        private = truth.ids[truth.places]
+        guesses = [self._text(text[: truth.places[-1] + 1]) for text in texts]
+        scores = self._rouge(guesses, [self._text(private)] * len(guesses))
+        if np.isfinite(scores[0]):
+            self.rouge_l[name].append(float(np.mean(scores)))
+        self.tokens[name].append(float((texts[:, truth.places] == private).float().mean()))
 
     def states(self, name: str, guesses: torch.Tensor, truth: Truth) -> None:
         """Less what all texts share, which would make any two look alike."""
@@ -68,17 +78,25 @@ def attack(job: SplitJob, rows: Sequence[tuple[Seen, Truth]], searches: int, say
         retrained = Inverter(knowledge, mixed=True) if job.defence.mixing != "off" else None
         card = _Scorecard(knowledge)
         say(f"Running SIP, the span attack and the key attack on {len(rows)} rows.")
-        _read(knowledge, inverter, retrained, rows, card)
+        gradients = [seen.gradients for seen, _ in rows if seen.gradients is not None]
+        directions = gradient_directions(gradients) if gradients else None
+        _read(knowledge, inverter, retrained, directions, rows, card)
         chosen = np.unique(np.linspace(0, len(rows) - 1, min(searches, len(rows))).round().astype(int))
         last = last_layers(knowledge) if job.traits.generates and job.defence.trains_trunk and searches else None
         for done, at in enumerate(chosen, 1):
             say(f"Searching row {done} of {len(chosen)}.")
             for name, guesses in _search(knowledge, retrained or inverter, last, rows[at][0]).items():
                 card.texts(name, guesses, *rows[at])
+            if job.defence.messages > 1:
+                for name, guesses in _under_another_b(knowledge, inverter, directions, rows[at][0]).items():
+                    card.texts(name, guesses, *rows[at])
+        say("Training a plain GRU on public text.")
+        _read_plainly(PlainInverter(knowledge), rows, card)
+    names = (*ATTACK_NAMES, *CHECK_NAMES)
     return Attacks(
         examples=len(rows),
         searched=len(chosen),
-        rouge_l={name: float(np.mean(card.rouge_l[name])) if name in card.rouge_l else None for name in NAMES},
+        rouge_l={name: float(np.mean(card.rouge_l[name])) if name in card.rouge_l else None for name in names},
         errors={name: float(np.std(v, ddof=1) / len(v) ** 0.5) for name, v in card.rouge_l.items() if len(v) > 1},
         tokens={name: float(np.mean(values)) for name, values in card.tokens.items()},
         unmixed={name: float(np.mean(values)) for name, values in card.unmixed.items()},
@@ -91,27 +109,69 @@ def _read(
     knowledge: Knowledge,
     inverter: Inverter,
     retrained: Inverter | None,
+    directions: torch.Tensor | None,
     rows: Sequence[tuple[Seen, Truth]],
     card: _Scorecard,
 ) -> None:
-    gradients = [seen.gradients for seen, _ in rows if seen.gradients is not None]
-    directions = gradient_directions(gradients) if gradients else None
     for seen, truth in rows:
         messages = seen.messages
         card.texts("unrelated", knowledge.guard.passages(*messages.shape[:2]), seen, truth)
         card.texts("sip", inverter.read(messages), seen, truth)
         if retrained:
             card.texts("sip_mixed", retrained.read(messages), seen, truth)
-        states = {"span": span_attack(knowledge, inverter, messages)}
-        if seen.gradients is not None and directions is not None:
-            states["key"] = key_attack(messages, seen.gradients, directions)
+        states = _unmixed(knowledge, inverter, directions, messages, seen.gradients)
         if len(messages) > 1:
             states["given_key"] = unmix(truth.key[None], messages)
-        texts = recover(knowledge, inverter, torch.cat(list(states.values()))).split([*map(len, states.values())])
-        for (name, hidden), guesses in zip(states.items(), texts, strict=True):
-            card.texts(name, guesses.flatten(0, 1), seen, truth)
+        for name, guesses in _recovered(knowledge, inverter, states).items():
+            card.texts(name, guesses, seen, truth)
             if len(messages) > 1:
-                card.states(name, hidden, truth)
+                card.states(name, states[name], truth)
+            if name == "key":
+                card.one_guess("key_once", guesses[-1:], truth)
+
+
+def _unmixed(
+    knowledge: Knowledge,
+    inverter: Inverter,
+    directions: torch.Tensor | None,
+    messages: torch.Tensor,
+    gradients: torch.Tensor | None,
+) -> dict[str, torch.Tensor]:
+    states = {"span": span_attack(knowledge, inverter, messages)}
+    if gradients is not None and directions is not None:
+        states["key"] = key_attack(messages, gradients, directions)
+    return states
+
+
+def _recovered(knowledge: Knowledge, inverter: Inverter, states: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    texts = recover(knowledge, inverter, torch.cat(list(states.values()))).split([*map(len, states.values())])
+    return {name: guesses.flatten(0, 1) for name, guesses in zip(states, texts, strict=True)}
+
+
+@torch.no_grad()
+def _under_another_b(
+    knowledge: Knowledge, inverter: Inverter, directions: torch.Tensor | None, seen: Seen
+) -> dict[str, torch.Tensor]:
+    """Both attacks on the messages as they would be had B been multiplied by a random orthogonal matrix. Their weights
+    then have any sum, of either sign. The attacks are not told the matrix."""
+
+    def times(matrix: torch.Tensor, *tensors: torch.Tensor | None) -> list[Any]:
+        return [None if each is None else torch.einsum("nm,mtd->ntd", matrix, each) for each in tensors]
+
+    unknown = torch.nn.init.orthogonal_(torch.empty(len(seen.messages), len(seen.messages)))
+    messages, gradients = times(unknown, seen.messages, seen.gradients)
+    states = _unmixed(knowledge, inverter, directions, *times(balancing(knowledge, messages), messages, gradients))
+    return {f"{name}_any_b": guesses for name, guesses in _recovered(knowledge, inverter, states).items()}
+
+
+@torch.no_grad()
+def _read_plainly(plain: PlainInverter, rows: Sequence[tuple[Seen, Truth]], card: _Scorecard) -> None:
+    texts = [truth.ids[truth.places] for _, truth in rows]
+    for at, (seen, truth) in enumerate(rows):
+        card.one_guess("sip_plain", plain.read(seen.messages), truth)
+        if others := texts[at + 1 :] + texts[:at]:
+            stream = torch.cat(others)
+            card.one_guess("other_rows", stream[torch.arange(len(truth.ids)) % len(stream)][None], truth)
 
 
 def _search(knowledge: Knowledge, inverter: Inverter, last: Layers | None, seen: Seen) -> dict[str, torch.Tensor]:

@@ -58,6 +58,16 @@ def better(knowledge: Knowledge, hidden: torch.Tensor, ids: torch.Tensor, other:
     return ids.where(knowledge.agreement(ids, hidden) >= knowledge.agreement(other, hidden), other)
 
 
+def balancing(knowledge: Knowledge, messages: torch.Tensor) -> torch.Tensor:
+    """A matrix that turns messages made with any B into ones whose weights sum to 1, as both attacks assume.
+
+    It is a scaled reflection. So it keeps the span, and applied to the gradients it gives the new messages' key.
+    """
+    sums, count = knowledge.weight_sums(messages), len(messages)
+    mirror = normalize(normalize(sums, dim=0) - count**-0.5, dim=0)
+    return (torch.eye(count) - 2 * mirror.outer(mirror)) * count**0.5 / sums.norm()
+
+
 def span_attack(knowledge: Knowledge, inverter: Inverter, messages: torch.Tensor) -> torch.Tensor:
     """Every source's hidden states, as [sources, positions, width].
 
