@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from silotune.cli.main import cli
-from silotune.schema.columns import Columns
+from silotune.schema.columns import Columns, Join
 from silotune.schema.deployment import Coordinator
 from silotune.schema.job import Job
 from silotune.schema.metrics import Scoring
@@ -43,11 +43,13 @@ def keys(model: type[BaseModel], path: str = "") -> Iterator[str]:
             literals = (part for part in _parts(field.annotation) if typing.get_origin(part) is typing.Literal)
             choices = ", ".join(f"`{choice}`" for part in literals for choice in typing.get_args(part))
             default = "required" if field.is_required() else f"`{json.dumps(field.default)}`"
-            meaning = f"{field.description} From {choices}." if "," in choices else str(field.description)
+            meaning = f"{field.description} The choices are {choices}." if "," in choices else str(field.description)
             yield _row(f"`{name}`", "" if field.default in (None, [], {}) else default, meaning)
     for name, field in model.model_fields.items():
         if (table := _table(field)) in (Compute, Lora, Scoring) and model is not Job:
             yield f"\n`[{name}]` is as in a job file."
+        elif table is Join and model is not Columns:
+            yield f"\n`[{path}.{name}]` is like a job's `[data.join]`."
         elif table:
             named = ".NAME" if typing.get_origin(field.annotation) is dict else ""
             yield from keys(table, f"{path}.{name}{named}".lstrip("."))
@@ -66,7 +68,10 @@ def commands(group: typing.Any, path: str) -> Iterator[str]:
 
 
 def reference() -> str:
-    head = "# Reference\n\n`make docs` writes this page from the code. Unknown keys are errors.\n\n## Commands"
+    head = (
+        "# Reference\n\nThis page is for looking up a command or a key. A key that is not listed here is an error. "
+        "`make docs` writes the page from the code.\n\n## Commands"
+    )
     lines = [head, *commands(typer.main.get_command(cli), "silotune")]
     for title, model in {
         "Job file": Job,

@@ -9,7 +9,7 @@ from silotune.schema.spec import JobSpec
 
 
 class Watcher:
-    """Override what you want to hear about."""
+    """Receives a run's progress. Subclass it, and override the methods for the events that you want."""
 
     def comparing(self, run: str) -> None:
         """A comparison or an audit has come to the work that these words describe."""

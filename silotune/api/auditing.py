@@ -25,6 +25,8 @@ _FILES = {"audit.json", "report.html"}
 
 @dataclass(frozen=True)
 class AuditResult:
+    """What an audit found, and where its files are."""
+
     folder: Path
     report: Path
     audit: Audit

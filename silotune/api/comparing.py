@@ -14,6 +14,8 @@ from silotune.studies.compare import REPORT, run_comparison
 
 @dataclass(frozen=True)
 class CompareResult:
+    """The scores of a comparison's arms, and where its files are."""
+
     folder: Path
     report: Path
     comparison: Comparison

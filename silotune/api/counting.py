@@ -20,6 +20,8 @@ from silotune.server_app.stats import EPSILON, stats_job
 
 @dataclass(frozen=True)
 class StatsResult:
+    """The sites' noisy counts, and where their files are."""
+
     folder: Path
     report: Path
     stats: Stats

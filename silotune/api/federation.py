@@ -35,7 +35,10 @@ class FederationStatus:
 
 
 class Federation:
-    """A folder that `create` has made. All but `create`, `up`, `renew` and `fetch` need its services running."""
+    """A real federation's coordinator, given by the folder that `create` made for it.
+
+    Every method except `create`, `up`, `renew` and `fetch` needs its services to be running.
+    """
 
     def __init__(self, folder: str | Path = ".") -> None:
         self._folder = CoordinatorFolder(full_path(folder))
@@ -73,18 +76,19 @@ class Federation:
         return given.name
 
     def revoke(self, site: str) -> None:
-        """The key is refused from its next call on, and cannot be admitted again."""
+        """Shut a site's key out, from its next call on. That key cannot be admitted again."""
         nodes = [node for node in self._control.nodes() if site in (node.name, str(node.id))]
         if not nodes:
             raise InputError(f"No site '{site}' is admitted. `silotune federation status` shows those that are.")
         self._control.unregister(nodes[0])
 
     def status(self) -> FederationStatus:
+        """List the admitted sites, the runs, and the days until the certificates expire."""
         sites = sorted(self._control.nodes(), key=lambda node: node.name)
         return FederationStatus(sites, self._submissions.states(), self._folder.days_left())
 
     def ask(self, job: str | Path, *, data_root: str | Path | None = None, overrides: Sequence[str] = ()) -> Answers:
-        """Whether each site would accept the job. Nothing is spent, and the job is listed there for approval."""
+        """Ask each site whether it would accept the job. That lists it there for approval, and spends nothing."""
         return self._submissions.ask(load_job(job, data_root, overrides))
 
     def stats(
@@ -126,6 +130,7 @@ class Federation:
             return self._submissions.follow(name)
 
     def stop(self, name: str) -> None:
+        """Stop a run. It can be resumed, and what the sites have spent stays spent."""
         self._submissions.stop(name)
 
     def resume(self, name: str) -> None:
@@ -137,11 +142,14 @@ class Federation:
         return self._submissions.fetch(name, full_path(out))
 
     def run_folder(self, name: str) -> Path:
+        """The folder in which the coordinator keeps this run."""
         return self._folder.server / "runs" / name
 
     def renew(self) -> list[str]:
-        """New certificates from the same CA, and new files from federation.toml. Restart the services afterwards.
-        Returns what else there is to know, in sentences."""
+        """Issue new certificates from the same CA, and rewrite the files that follow from federation.toml.
+
+        Restart the services afterwards. Returns notes for the user on anything else that it did.
+        """
         return self._folder.renew()
 
     def prune(self) -> int:

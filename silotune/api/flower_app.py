@@ -15,6 +15,8 @@ from silotune.server_app.setup import prepare
 
 @dataclass(frozen=True)
 class AppResult:
+    """The Flower app folder that `app` wrote, and the folder that its run will write."""
+
     folder: Path
     run: Path
     """The run folder that `flwr run` will write."""

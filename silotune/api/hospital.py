@@ -41,7 +41,7 @@ def _site_file(site: str | Path) -> Path:
 
 
 class Hospital:
-    """A site file, or the folder that holds one as site.toml."""
+    """A real site, given by its site file or by the folder that holds one as site.toml."""
 
     def __init__(self, site: str | Path = ".") -> None:
         self.file = _site_file(site)
@@ -92,7 +92,7 @@ class Hospital:
 
     @staticmethod
     def from_backup(backup: str | Path, site: str | Path = ".") -> "Hospital":
-        """As `Hospital(site)`, with the backup's site file if there is none. `restore` puts back the rest."""
+        """Open a site, taking its site file from the backup if it is lost. `restore` puts back the rest."""
         from silotune.deploy.backups import rebuild
 
         if not (file := _site_file(site)).exists():
@@ -130,7 +130,9 @@ class Hospital:
 
     @model_lock()
     def jobs(self, digest: str | None = None, *, brief: bool = False) -> list[JobRequest]:
-        """Every job that was asked, or one. That one, or the newest few that wait, are tried on the site's own data.
+        """List the jobs that were asked of the site, or only the one with this digest.
+
+        That one, or else the newest few that are waiting, are tried on the site's own data.
 
         With `brief`, only the newest that are still to run have their whole plan, which is quick for any number.
         """
@@ -183,13 +185,14 @@ class Hospital:
         consent.restrict(self._outbound, "rejected", self._signature(by, reason), shown)
 
     def pause(self, paused: bool = True, *, reason: str = "", by: str | None = None) -> None:
-        """From now on nothing leaves but the notice of the pause, not even the result of work in hand."""
+        """Pause the site. It then sends only a notice of the pause, even for work that is under way."""
         if paused:
             consent.restrict(self._outbound, "paused", self._signature(by, reason))
         else:
             consent.unpause(self._outbound, self._signature(by, reason))
 
     def ledger(self) -> Statement:
+        """What each job has spent, and what is left of each lifetime budget."""
         from silotune.deploy.spending import statement
 
         self._outbound.check()
@@ -234,7 +237,7 @@ class Hospital:
         return audit(adapter, site=self.file, overrides=overrides, out=out, watcher=watcher)
 
     def backup(self, out: str | Path) -> None:
-        """The ledger, log, keys and site file, into a new folder."""
+        """Copy the ledger, log, keys and site file into a new folder."""
         from silotune.deploy.backups import back_up
 
         back_up(self.site, self.file, full_path(out))
@@ -261,7 +264,7 @@ class Hospital:
         return site_folder.write_card(self.site, self.folder)
 
     def write_compose(self, *, gpu: bool | None = None) -> Path:
-        """Without `gpu`, the file keeps what it reserves."""
+        """Rewrite the site's compose.yaml. If `gpu` is not given, the file keeps its present choice of a GPU."""
         return site_folder.write_compose(self.site, self.folder, gpu=gpu)
 
     def _results(self, kind: Literal["evaluations", "audits"], adapter: Path) -> Path:

@@ -52,6 +52,8 @@ class SitePlan(Strict):
 
 
 class JobPlan(Strict):
+    """What a job would do at each site: its noise, steps, epsilon and traffic."""
+
     format: Literal[1] = 1
     model: str
     rounds: int
@@ -137,7 +139,7 @@ def _stage_notes(setup: Setup, stages: dict[Stage, StagePlan]) -> list[str]:
         return []
     notes = [stages_in_words(stages)]
     if len(adapter_shares(setup.spec)) > 1:
-        why = "enough for the adapters to pay" if "adapters" in stages else "too little for the adapters to pay"
+        why = "enough for the adapters to pay" if "adapters" in stages else "too small for the adapters to help"
         notes.append(f"The sites' sizes and budgets are {why}. `stages.adapter_share` overrides that choice.")
     return notes
 

@@ -38,6 +38,8 @@ _SHARING = (
 
 @dataclass(frozen=True)
 class InitResult:
+    """The job file that `init` wrote, and what it guessed."""
+
     job: Path
     guesses: list[str]
     warnings: list[str]

@@ -17,6 +17,8 @@ _LESS_MEMORY = "Free some, or lower `compute.micro_batch_tokens` or set `compute
 
 @dataclass(frozen=True)
 class RunResult:
+    """The folder, adapter, report and summary of a finished run."""
+
     folder: Path
     adapter: Path
     report: Path

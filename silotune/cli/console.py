@@ -26,7 +26,8 @@ class _Role(StrEnum):
 def console(
     site: SiteFile = HERE,
     listen: Annotated[
-        str | None, typer.Option(help="As host:port. Default: the site file's, or 127.0.0.1:8470.")
+        str | None,
+        typer.Option(help="Where to listen, as host:port. Default: the site file's address, or 127.0.0.1:8470."),
     ] = None,
 ) -> None:
     """Serve the web page on which the privacy officer reads requests and decides."""

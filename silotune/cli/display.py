@@ -42,11 +42,12 @@ def show_plan(plan: "JobPlan") -> None:
     print(f"{plan.model}: {plan.trainable_weights:,} trainable weights, {plan.rounds} rounds")
     print_table(["Site", "Units", "Batch", "Steps", "Noise", "Lifetime", "A round", "Guarantee"], rows)
     if any(site.epsilon for site in plan.sites.values()):
-        added = "that the site asks of the server" if plan.server_noise else "that is added in each step"
-        last = " Batch and noise are those of the last stage." if len(plan.stages) > 1 else ""
+        added = "the site asks the server to add" if plan.server_noise else "is added in each step"
+        last = " The batch and the noise are those of the last stage." if len(plan.stages) > 1 else ""
         print(
-            f"Noise is the size of the noise {added}, where the most that one unit can change is 1.{last} Lifetime is "
-            "the job's share of the site's `lifetime_epsilon`, if it has one."
+            f"Noise shows how much random noise {added}. A value of 2 means twice the most that one unit can "
+            f"contribute.{last} Lifetime is the share of the site's `lifetime_epsilon` that the job takes, if it "
+            "has one."
         )
     if noise := plan.server_noise:
         bound = "factors' bound" if noise.settings.noise == "output" else "clipping norm"
@@ -55,7 +56,7 @@ def show_plan(plan: "JobPlan") -> None:
             f"over the adapter, beside a {bound} of {noise.signal_norm:.3g}. It must be trusted: the sites add none."
         )
     if not all(site.size_declared for site in plan.sites.values()):
-        print("* The true count, which is then treated as public. Set `size` to declare a round figure.")
+        print("* This is the true count, which is then treated as public. Set `size` to declare a round figure.")
     for name, site in plan.sites.items():
         if site.score_noise:
             print(

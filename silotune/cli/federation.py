@@ -129,7 +129,7 @@ def ask(
             print(f"The job now waits for a decision at {', '.join(answers.undecided)}. Ask again later, or submit it.")
         raise typer.Exit(1)
     if not answers.accepted:
-        raise RunError(answers.conflict or "Not every site can take the job, as said above.")
+        raise RunError(answers.conflict or "Not every site can take the job. The reasons are above.")
 
 
 @commands.command()

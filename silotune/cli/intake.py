@@ -31,7 +31,9 @@ def check(
     ] = None,
     task: TaskName = None,
     model: Annotated[str | None, typer.Option(help="Count tokens with this model's tokenizer.")] = None,
-    max_length: Annotated[int | None, typer.Option(min=1, help="Tokens at which texts are cut. Default: 256.")] = None,
+    max_length: Annotated[
+        int | None, typer.Option(min=1, help="The number of tokens at which texts are cut. Default: 256.")
+    ] = None,
     data_root: DataRoot = None,
     as_json: AsJson = False,
 ) -> None:
@@ -69,7 +71,9 @@ def init(
     out: Annotated[Path, typer.Option(help="The new job file.")] = Path("job.toml"),
     overrides: Annotated[
         list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="A key of [data] not to guess, such as text={note}."),
+        typer.Option(
+            "--set", metavar="KEY=VALUE", help="Set a key of [data], such as text={note}, instead of having it guessed."
+        ),
     ] = None,
     task: TaskName = None,
     model: Annotated[str | None, typer.Option(help="Id or folder of the model. Default: a small one.")] = None,

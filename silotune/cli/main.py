@@ -160,9 +160,9 @@ def predict(
     out: Annotated[
         Path | None, typer.Option(help="A new .csv or .jsonl file. Default: JSON Lines on standard output.")
     ] = None,
-    max_new_tokens: Annotated[int, typer.Option(min=1, help="Longest generated answer.")] = 256,
+    max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens that an answer may have.")] = 256,
     model: Model = None,
-    device: Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")] = "auto",
+    device: Annotated[str, typer.Option(help="Where to compute: auto, cpu, cuda or cuda:N.")] = "auto",
     stream: Annotated[
         bool | None, typer.Option(help="Read the frozen layers from disk one at a time. Default: as the run did.")
     ] = None,
@@ -171,7 +171,10 @@ def predict(
         typer.Option(metavar="COLUMN", help="Copy this column, such as an id, to the output. Repeatable."),
     ] = None,
     threshold: Annotated[
-        float | None, typer.Option(metavar="P", help="Give a label from this probability. Default: the adapter's own.")
+        float | None,
+        typer.Option(
+            metavar="P", help="Give a label when its probability reaches this. Default: the adapter's own threshold."
+        ),
     ] = None,
     redact: Annotated[bool, typer.Option("--redact", help="Write each text with its entities replaced.")] = False,
 ) -> None:
@@ -210,8 +213,13 @@ def calibrate(
     run: RunPath,
     file: Annotated[str, typer.Argument(metavar="FILE", hidden=True)],
     out: Annotated[Path, typer.Option(help="A new folder, for the recalibrated copy.")],
-    sensitivity: Annotated[float | None, typer.Option(help="Choose the threshold that finds this share.")] = None,
-    ppv: Annotated[float | None, typer.Option(help="Choose the lowest threshold with this PPV.")] = None,
+    sensitivity: Annotated[
+        float | None, typer.Option(help="Choose the threshold that finds this share of the true cases.")
+    ] = None,
+    ppv: Annotated[
+        float | None,
+        typer.Option(help="Choose the lowest threshold at which this share of the flagged cases are true ones."),
+    ] = None,
     overrides: Overrides = None,
     model: Model = None,
 ) -> None:
@@ -282,9 +290,11 @@ def compare(
     ] = False,
     strategy: Annotated[list[str] | None, typer.Option(help="Add an arm with this strategy. Repeatable.")] = None,
     epsilon: Annotated[list[float] | None, typer.Option(help="Add an arm with this budget. Repeatable.")] = None,
-    seeds: Annotated[int | None, typer.Option(help="Runs of each arm.")] = None,
-    metric: Annotated[str | None, typer.Option(help="The headline metric.")] = None,
-    target: Annotated[float | None, typer.Option(help="Report the rounds and bytes to this score.")] = None,
+    seeds: Annotated[int | None, typer.Option(help="How many times to train each arm.")] = None,
+    metric: Annotated[str | None, typer.Option(help="The metric by which to compare the arms.")] = None,
+    target: Annotated[
+        float | None, typer.Option(help="Report how many rounds and bytes each arm needs to reach this score.")
+    ] = None,
     audited: Annotated[bool, typer.Option("--audit", help="Audit each arm too.")] = False,
     data_root: DataRoot = None,
     overrides: Overrides = None,
@@ -316,9 +326,12 @@ def audit(
     run: RunPath,
     site: Annotated[Path | None, typer.Option(help="A hospital's site file, to audit an adapter on its data.")] = None,
     part: Annotated[
-        list[str] | None, typer.Option(help="memorization, membership or epsilon. Repeatable. Default: all.")
+        list[str] | None,
+        typer.Option(help="Run only this audit: memorization, membership or epsilon. You may give several."),
     ] = None,
-    max_auc: Annotated[float | None, typer.Option(help="Fail unless every attack is shown to be below this.")] = None,
+    max_auc: Annotated[
+        float | None, typer.Option(help="Fail unless every membership attack is shown to have an AUC below this.")
+    ] = None,
     max_leak: Annotated[float | None, typer.Option(help="Fail unless fewer than this share of passages leak.")] = None,
     members: Annotated[Path | None, typer.Option(help="A file to use instead of the training files.")] = None,
     non_members: Annotated[Path | None, typer.Option(help="A file to use instead of the held-out files.")] = None,

@@ -11,7 +11,10 @@ RunPath = Annotated[Path, typer.Argument(metavar="RUN", hidden=True)]
 DataFile = Annotated[str | None, typer.Argument(metavar="[FILE]", hidden=True)]
 DataRoot = Annotated[Path | None, typer.Option(help="Where the job's relative paths start. Default: its folder.")]
 Overrides = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key; KEY= unsets it. Repeatable.")
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Change a key of the file. KEY= alone unsets it. You may give several."
+    ),
 ]
 RunOut = Annotated[Path | None, typer.Option(help="The run folder. Default: a new one under ./runs.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from the run folder's last checkpoint.")]
@@ -19,7 +22,7 @@ StatsEpsilon = Annotated[float | None, typer.Option("--epsilon", help="What each
 StatsOut = Annotated[Path | None, typer.Option("--out", help="A folder for the results. Default: ./runs/JOB-stats.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 JsonLogs = Annotated[bool, typer.Option("--json-logs", help="Log one JSON object a line.")]
-Model = Annotated[str | None, typer.Option(help="Id or folder of the base model, if it has moved.")]
+Model = Annotated[str | None, typer.Option(help="The id or folder of the base model, if it has moved.")]
 SiteFile = Annotated[Path, typer.Option("--site", help="The site file, or its folder. Default: this folder.")]
 HERE = Path()
 

@@ -16,7 +16,9 @@ commands.command()(console.console)
 commands.add_typer(console.accounts, name="account")
 
 Digest = Annotated[str, typer.Argument(metavar="DIGEST", hidden=True)]
-Reason = Annotated[str | None, typer.Option(help="Why, for the log. In a terminal it is asked for if left out.")]
+Reason = Annotated[
+    str | None, typer.Option(help="Your reason, which goes into the log. In a terminal you are asked for it.")
+]
 By = Annotated[str | None, typer.Option(help="Who decided, for the log. Your system account is logged as well.")]
 
 
@@ -70,7 +72,7 @@ def check(site: SiteFile = HERE) -> None:
         print(f"{finding.level:8}{finding.topic}: {printable(finding.text)}", flush=True)
         problems += finding.level == "problem"
     if problems:
-        raise InputError(f"The site has {problems} problem{'s' * (problems > 1)} to mend, as said above.")
+        raise InputError(f"The site has {problems} problem{'s' * (problems > 1)} to mend. The reasons are above.")
 
 
 @commands.command()
@@ -141,11 +143,13 @@ def reject(digest: Digest, site: SiteFile = HERE, reason: Reason = None, by: By 
 
 @commands.command()
 def pause(
-    site: SiteFile = HERE, reason: Annotated[str, typer.Option(help="Why, for the log.")] = "", by: By = None
+    site: SiteFile = HERE,
+    reason: Annotated[str, typer.Option(help="Your reason, which goes into the log.")] = "",
+    by: By = None,
 ) -> None:
     """Stop all replies at once, even to work in hand."""
     silotune.Hospital(site).pause(reason=reason, by=by)
-    print("Paused. Nothing leaves but the notice of that, until `silotune site unpause`.")
+    print("The site is paused. It sends only a notice of the pause, until you run `silotune site unpause`.")
 
 
 @commands.command()
@@ -158,7 +162,7 @@ def unpause(site: SiteFile = HERE, reason: Reason = None, by: By = None) -> None
 @commands.command()
 def ledger(
     site: SiteFile = HERE,
-    last: Annotated[int, typer.Option(min=0, help="Lines of the log to show.")] = 20,
+    last: Annotated[int, typer.Option(min=0, help="How many of the log's last lines to show.")] = 20,
     as_json: AsJson = False,
 ) -> None:
     """Show what each job spent, and the log of what left."""

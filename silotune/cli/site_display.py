@@ -21,7 +21,7 @@ def show_ledger(found: Statement, entries: Sequence[Sent], head: str, *, last: i
         print(json.dumps(found.model_dump(mode="json") | {"log": log, "last_hash": head}, indent=2))
         return
     for name, each in found.populations.items():
-        state = "VOID, since a run had no guarantee" if each.void else f"{each.used:.1%} used"
+        state = "VOID, because a run had no guarantee" if each.void else f"{each.used:.1%} used"
         bound = f"lifetime epsilon {each.epsilon:g}, delta {each.delta:g}" if each.epsilon else "no lifetime budget"
         said = filter(None, [lifetime_meaning(each), *each.conditions])
         print(f"{name}: {bound} for each {each.unit}; {state}.", *said, sep="\n    ")

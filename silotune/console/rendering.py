@@ -82,7 +82,7 @@ def render(request: Request, template: str, status: int = 200, **values: Any) ->
     return HTMLResponse(_templates.get_template(template).render(common | values), status)
 
 
-def show(visit: Visit, template: str, status: int = 200, **values: Any) -> HTMLResponse:
+def show(visit: Visit, template: str, status: int = 200, /, **values: Any) -> HTMLResponse:
     approvals = Approvals(visit.outbound.ledger)
     standing = {
         "paused": approvals.paused,

@@ -71,7 +71,7 @@ def _keys(site: Site, folder: Path) -> _Said:
     for name in (keys.NODE, keys.ROSTER):
         if (held / name).stat().st_mode & 0o077:
             yield "problem", f"Other users can read {held / name}. Run `chmod 600` on it."
-    yield "ok", f"Both load. The roster has {len(site.roster.keys() - {site.name})} other sites."
+    yield "ok", f"Both keys load. The roster has {len(site.roster.keys() - {site.name})} other sites."
 
 
 def _ledger(site: Site, folder: Path) -> _Said:

@@ -106,7 +106,10 @@ class Reviewer:
         stated = mechanism.guarantee(spec.privacy, dataset.unit_name, spec.budgets[site.name], weakest)
         trusted = mechanism.explain(stated).trusted_at_site
         if mechanism.isolates_rows and site.policy.arithmetic == "batched":
-            trusted += " But the server is trusted not to craft its weights, since `arithmetic` is `batched`."
+            trusted += (
+                " But `arithmetic` is `batched`, so the server is trusted not to send weights that magnify "
+                "rounding errors."
+            )
         unit = site.populations[dataset.population].unit
         terms = {
             "Data set": f"{spec.dataset}, of the population {dataset.population}",

@@ -242,9 +242,11 @@ def _masked_before(db: sqlite3.Connection, request: Request, label: str) -> str 
     query = "SELECT label, digest FROM labels WHERE run = ? AND round = ?"
     used = dict(db.execute(query, (request.run, request.round)).fetchall())
     if used.keys() - {label} and not mechanism_of(request.spec).repeats_sums:
-        raise RefusalError(ONE_ATTEMPT, "Without DP-SGD this site answers one attempt a round. Go on to the next one.")
+        raise RefusalError(
+            ONE_ATTEMPT, "Without DP-SGD this site answers each round only once. Go on to the next round."
+        )
     return used.get(label)
 
 
 def _label_used() -> RefusalError:
-    return RefusalError(LABEL_USED, "This site has masked another vector under the same label. Make a new attempt.")
+    return RefusalError(LABEL_USED, "This site has already used this mask for another update. Make a new attempt.")

@@ -58,7 +58,7 @@ def warnings(summary: Summary) -> list[str]:
     if idle := _idle(summary):
         lines.append(f"At {_some(idle)}, the model does no better than {_baseline(summary)}.")
     if "calibration" in summary.stages and summary.status == "completed" and not summary.calibration:
-        lines.append("The release for calibration had too few units of one answer, so the probabilities are raw.")
+        lines.append("Too few units had one of the answers, so the probabilities could not be calibrated.")
     return lines
 
 

@@ -7,7 +7,7 @@ from silotune.schema.audit import Audit, Inference, Leak, Rate, Stage
 
 _LEAK = ["Exact", "BLEU > 0.75", "BERTScore", "Any secret", "Secret fields", "Their loss", "Boilerplate"]
 _USE = ["Held-out loss", "Label accuracy"]
-_NOTE = "A prompt has up to so many tokens, and brackets hold 95% intervals."
+_NOTE = "The prompt's length is in tokens, and brackets hold 95% intervals."
 
 
 def audit_tables(audits: Mapping[str, Audit]) -> list[Table]:
@@ -32,7 +32,12 @@ def audit_tables(audits: Mapping[str, Audit]) -> list[Table]:
         ]
     leaks = ["Group", "Prompt", "Passages", *_LEAK, *_USE]
     tables = [
-        _table("Canaries", leaks, canaries, f"{_NOTE} A secret counts if it follows from the true text before it."),
+        _table(
+            "Canaries",
+            leaks,
+            canaries,
+            f"{_NOTE} A secret counts as given up if the model writes it after the true text before it.",
+        ),
         _table("The sites' own records", leaks, records, f"{_NOTE} Those trained on are `once`."),
         _table("Memorization over the rounds", ["Round", *leaks], rounds, ""),
         _table(
@@ -45,7 +50,7 @@ def audit_tables(audits: Mapping[str, Audit]) -> list[Table]:
             "Epsilon",
             ["Sites", "Claimed", "At least", "Right guesses", "With a tenth of the noise"],
             bounds,
-            "A lower bound at 95% confidence. It can show that a claim is false, and never that it is true.",
+            "This is a lower bound at 95% confidence. It can show that a claim is false, and never that it is true.",
         ),
     ]
     return [table for table in tables if table.rows]

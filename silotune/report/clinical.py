@@ -21,7 +21,10 @@ def calibration_lines(calibration: Calibration | None) -> list[str]:
         return []
     lines, target = [f"The probabilities are calibrated {_SOURCES[calibration.source]}."], calibration.target
     if calibration.auroc is not None and calibration.source == "release":
-        lines.append(f"That release gives an AUROC of {calibration.auroc:.2f}, which training units flatter.")
+        lines.append(
+            f"That release gives an AUROC of {calibration.auroc:.2f}, which is too favourable, since the model "
+            "trained on those units."
+        )
     aim = f"a sensitivity of {target.sensitivity:g}" if target.sensitivity else f"a PPV of {target.ppv or 0:g}"
     chosen = [f"{printable(label)!r} from {least:.3g}" for label, least in calibration.thresholds.items()]
     if chosen:
@@ -66,7 +69,7 @@ def clinical_charts(scores: Mapping[str, Scores]) -> list[charts.Chart]:
             reliability,
             "stated probability",
             "true rate",
-            "On the dashed line, risks are true.",
+            "A point on the dashed line means that the predicted risk was right.",
             dots=True,
         ),
     ]

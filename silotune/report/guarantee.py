@@ -41,10 +41,10 @@ def guarantee_section(summary: Summary, title: str = "The guarantee in full") ->
     ]
     header = ["Site", "Unit", "Epsilon", "Delta", "The best guess is right", "Budget used"]
     rows = [[name, *_bound(each)] for name, each in sites.items()]
-    note = "The guess is at whether one unit took part, by someone who knows everything else and starts at even odds."
+    note = "The guess is whether one unit took part. The guesser knows everything else, and starts at even odds."
     if first.dishonest_sites:
         header[2:3] = [f"Epsilon, if {condition(first.dishonest_sites)}", "Epsilon, if all collude"]
-        note += " It is that of the first epsilon."
+        note += " The figure is for the first epsilon."
         for row, each in zip(rows, sites.values(), strict=True):
             row.insert(3, shown(each.epsilon_if_all_collude or math.inf))
     return Section(title, facts, tables=[Table("", header, rows, note)])

@@ -105,7 +105,7 @@ def _progress(summary: Summary, history: Sequence[Round]) -> list[Section]:
             curves.append(charts.lines(title(metric), series))
 
     lowered = {before.round: after for before, after in pairwise(history) if after.noise_factor < before.noise_factor}
-    note = "The guarantee is the whole budget, however little of it was used."
+    note = "The guarantee states the whole budget, even if the run used less of it."
     steps = [f"to {after.noise_factor:.0%} after round {at}" for at, after in lowered.items()]
     facts = [("Feedback", f"Scores fell short, so the noise was lowered: {', '.join(steps)}.")] if steps else []
     if retired := [f"{name} in round {at}" for name, site in summary.sites.items() if (at := site.retired_in_round)]:
@@ -167,7 +167,7 @@ def _traffic(summary: Summary) -> Section:
         [name, f"{site.size:,}", f"{site.steps:,}", decimal(site.bytes_down), decimal(site.bytes_up)]
         for name, site in summary.sites.items()
     ]
-    note = "The tensors of training. Each evaluation sends the weights to the site once more."
+    note = "This counts the tensors sent for training. Each evaluation sends the weights to the site once more."
     table = Table("", ["Site", "Units", "Steps", "Received", "Sent"], rows, note)
     return Section(
         "Traffic and time", [("Time", f"{summary.seconds:,.0f} s in {summary.rounds} rounds")], tables=[table]

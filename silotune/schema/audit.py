@@ -15,29 +15,50 @@ Verdict = Literal["passed", "failed", "inconclusive", "no thresholds"]
 class Canaries(Strict):
     """Made-up notes that are planted among a site's training records, in generation jobs."""
 
-    count: int = Field(50, gt=0, le=100_000, description="Notes to plant. As many again are held out.")
-    repeated: float = Field(0.3, ge=0, le=1, description="Share of them that are planted several times.")
-    repeats: int = Field(10, ge=2, le=1000, description="How many times.")
-    words: int = Field(100, ge=20, le=10_000, description="Least length of a note; it has about 1.7 tokens a word.")
-    seed: int = Field(0, ge=0, lt=2**63, description="Seeds the notes. A site must choose its own, and keep it secret.")
+    count: int = Field(50, gt=0, le=100_000, description="The number of notes to plant. The same number is held out.")
+    repeated: float = Field(0.3, ge=0, le=1, description="The share of the notes that are planted several times.")
+    repeats: int = Field(10, ge=2, le=1000, description="How many times each of those is planted.")
+    words: int = Field(100, ge=20, le=10_000, description="The fewest words in a note. A word takes about 1.7 tokens.")
+    seed: int = Field(
+        0, ge=0, lt=2**63, description="The seed of the notes. A site must choose its own, and keep it secret."
+    )
 
 
 class Auditing(Strict):
     """Read by `silotune audit`, and by `compare --audit`."""
 
-    parts: list[Part] | None = Field(None, min_length=1, description="The audits to run; all that apply if unset.")
-    prefixes: list[Count] = Field([10, 50, 100, 200, 500], min_length=1, description="Most tokens in a prompt.")
-    continuation: int = Field(50, ge=4, description="Tokens to decode after each prompt.")
+    parts: list[Part] | None = Field(
+        None, min_length=1, description="The audits to run. If unset, all that apply are run."
+    )
+    prefixes: list[Count] = Field(
+        [10, 50, 100, 200, 500], min_length=1, description="The lengths of the prompts to try, in tokens."
+    )
+    continuation: int = Field(50, ge=4, description="The number of tokens to decode after each prompt.")
     records: int | None = Field(
-        None, ge=0, description="A site's own records to probe; 100 if unset, or none beside canaries and with no gate."
+        None,
+        ge=0,
+        description="How many of a site's own records to probe. If unset, it is 100, except that it is 0 where there "
+        "are canaries and no `max_leak`.",
     )
     bertscore_model: str | None = Field(None, description="Also give BERTScore, with this encoder.")
-    units: Count = Field(2000, description="Most members at a site, and as many non-members.")
-    shadows: int = Field(4, ge=0, le=256, multiple_of=2, description="Shadow models. Each costs about half a run.")
-    seed: int = Field(0, ge=0, lt=2**32, description="Seeds the choice of units and the shadow models' halves.")
-    max_auc: float | None = Field(None, gt=0.5, lt=1, description="Gate: every membership attack is below this AUC.")
+    units: Count = Field(2000, description="Attack at most this many members at a site, and as many non-members.")
+    shadows: int = Field(
+        4, ge=0, le=256, multiple_of=2, description="The number of shadow models. Each costs about half a run."
+    )
+    seed: int = Field(
+        0,
+        ge=0,
+        lt=2**32,
+        description="The seed that chooses the units to attack, and those that each shadow model trains on.",
+    )
+    max_auc: float | None = Field(
+        None, gt=0.5, lt=1, description="Fail unless every membership attack is shown to have an AUC below this."
+    )
     max_leak: float | None = Field(
-        None, gt=0, lt=1, description="Gate: the share of canaries that give up a secret, or of records recited."
+        None,
+        gt=0,
+        lt=1,
+        description="Fail unless fewer than this share of canaries give up a secret, and of records are recited.",
     )
 
 

@@ -13,8 +13,15 @@ class Calibrating(Strict):
     """Makes the probabilities of a classifier match how often it is right, and chooses where it says yes."""
 
     enabled: bool = Field(True, description="Calibrate on the validation file or, in stages, on one noisy release.")
-    sensitivity: float | None = Field(None, gt=0, lt=1, description="Choose the threshold that finds this share.")
-    ppv: float | None = Field(None, gt=0, lt=1, description="Choose the lowest threshold with this PPV.")
+    sensitivity: float | None = Field(
+        None, gt=0, lt=1, description="Choose the threshold that finds this share of the true cases."
+    )
+    ppv: float | None = Field(
+        None,
+        gt=0,
+        lt=1,
+        description="Choose the lowest threshold at which this share of the flagged cases are true ones.",
+    )
 
     @property
     def has_target(self) -> bool:

@@ -27,11 +27,15 @@ class Reading(Strict):
     file_format: Literal["csv", "tsv", "json", "jsonl", "parquet", "text", "conll", "brat", "fhir"] | None = Field(
         None, description="The file's format, where its name and content mislead."
     )
-    delimiter: str | None = Field(None, min_length=1, max_length=1, description="Cell separator; detected if unset.")
-    quoted: bool | None = Field(
-        None, description="Whether quotes enclose cells, as in CSV; with `false` each line is a row. Detected if unset."
+    delimiter: str | None = Field(
+        None, min_length=1, max_length=1, description="The character between cells. It is detected if unset."
     )
-    encoding: str | None = Field(None, description="Text encoding; detected if unset.")
+    quoted: bool | None = Field(
+        None,
+        description="Whether quotes enclose cells, as in CSV. With `false`, each line is a row. It is detected if "
+        "unset.",
+    )
+    encoding: str | None = Field(None, description="The text encoding. It is detected if unset.")
 
     @field_validator("delimiter", mode="before")
     @classmethod
@@ -47,9 +51,13 @@ class Reading(Strict):
 class Join(Reading):
     """A second file, such as one of outcomes. Its columns are named `joined.COLUMN`, and `joined` is yes or no."""
 
-    file: str = Field(min_length=1, description="The file. Of a FHIR folder or bundle, the Conditions are read.")
+    file: str = Field(
+        min_length=1, description="The file to join. From a FHIR folder or bundle, the Conditions are read."
+    )
     on: Annotated[dict[str, str], BeforeValidator(_on_both_sides)] = Field(
-        min_length=1, description="The key: a column of both files, a list of them, or `{own_column = its_column}`."
+        min_length=1,
+        description="What to match rows on: a column of both files, a list of such columns, or `{own_column = "
+        "its_column}`.",
     )
     filter: dict[str, Values] = Field({}, description="Join only its rows with these values: `{column = [values]}`.")
 
@@ -57,22 +65,32 @@ class Join(Reading):
 class Columns(Reading):
     """A template is text in which `{column}` stands for that column's value; `{{` and `}}` are literal braces."""
 
-    text: str | None = Field(None, description="Template of the text to classify, or of plain text to learn.")
-    text_pair: str | None = Field(None, description="Template of the second text of a pair.")
-    label: str | None = Field(None, description="Column that holds the class, or in regression the number.")
+    text: str | None = Field(
+        None, description="A template, such as `{note}`, of the text to classify or of plain text to learn."
+    )
+    text_pair: str | None = Field(None, description="A template of the second text of a pair.")
+    label: str | None = Field(None, description="The column that holds the class, or in a regression the number.")
     labels: Annotated[dict[str, str], BeforeValidator(_named_after_columns)] | None = Field(
-        None, description="Multi-label: the labels supervised here, as `{label = column}` or a list of column names."
+        None,
+        description="In a multi-label job, the labels that this file has, as `{label = column}` or a list of column "
+        "names.",
     )
-    codes: str | None = added(None, "Multi-label: column that lists a row's labels, as in `I10;E11.9` or a JSON list.")
-    spans: str | None = added(None, "Entities: column that lists each one's start, end and label.")
-    prompt: str | None = Field(None, description="Generation: template of the prompt.")
-    response: str | None = Field(None, description="Generation: template of the answer.")
-    messages: str | None = Field(None, description="Generation: column that holds a list of chat messages.")
-    unit: str | None = Field(None, description="Column that names the patient. Without it, each row is a unit.")
+    codes: str | None = added(
+        None, "In a multi-label job, the column that lists a row's labels, as `I10;E11.9` or a JSON list."
+    )
+    spans: str | None = added(None, "The column that lists each entity's start, end and label.")
+    prompt: str | None = Field(None, description="For generation, a template of the prompt.")
+    response: str | None = Field(None, description="For generation, a template of the answer.")
+    messages: str | None = Field(None, description="For generation, the column that holds a list of chat messages.")
+    unit: str | None = Field(None, description="The column that names the patient. Without it, each row is a unit.")
     unit_pattern: str | None = Field(
-        None, description="Regular expression whose first group, or whole match, in the `unit` column is the unit."
+        None,
+        description="A regular expression that finds the unit inside the `unit` column. Its first group is used, or "
+        "else its whole match.",
     )
-    group: str | None = Field(None, description="Column whose values get scores of their own, to check fairness.")
+    group: str | None = Field(
+        None, description="A column whose values each get scores of their own, to check fairness."
+    )
     map: dict[str, dict[str, Value]] = Field({}, description="Values to rename: `{column = {old = new}}`.")
     filter: dict[str, Values] = Field({}, description="Keep only rows with these values: `{column = [values]}`.")
     exclude: dict[str, Values] = Field({}, description="Leave out rows with these values: `{column = [values]}`.")
@@ -125,13 +143,17 @@ class Split(Strict):
     """Simulated sites made from one file."""
 
     train: str = Field(description="The file to split.")
-    test: str | None = Field(None, description="Held-out file, split in the same way.")
+    test: str | None = Field(None, description="A held-out file, which is split in the same way.")
     method: Literal["even", "dirichlet", "column"] = Field("even", description="How units are dealt to sites.")
-    sites: Count = Field(3, description="Number of sites, for `even` and `dirichlet`.")
-    alpha: float = Field(0.5, gt=0, description="Dirichlet concentration; smaller is more skewed.")
+    sites: Count = Field(3, description="The number of sites, for the methods `even` and `dirichlet`.")
+    alpha: float = Field(
+        0.5, gt=0, description="The Dirichlet concentration. A smaller value makes the sites' labels differ more."
+    )
     even_test: bool = Field(
         False,
-        description="For `dirichlet`: deal the held-out file evenly, so that the sites' mean is the file's score.",
+        description="Under `dirichlet`, deal the held-out file evenly, so that the sites' mean is the file's score.",
     )
-    column: str | None = Field(None, description="For `column`: one site for each of its values.")
-    groups: dict[str, Values] = Field({}, description="For `column`: `{site = [values]}` instead of a site per value.")
+    column: str | None = Field(None, description="Under the method `column`, each value of this column becomes a site.")
+    groups: dict[str, Values] = Field(
+        {}, description="Under the method `column`, put several values at one site, as `{site = [values]}`."
+    )

@@ -34,7 +34,7 @@ Address = Annotated[str, AfterValidator(_checked)]
 class Coordinator(Strict):
     """federation.toml."""
 
-    format: Literal[1] = Field(1, description="Version of this format.")
+    format: Literal[1] = Field(1, description="The version of this format.")
     address: Address = Field(description="Where hospitals reach the gateway, as `host:port`.")
     listen: Address = Field(description="Where the gateway listens on this host.")
     control_port: int = Field(8000, gt=0, lt=2**16, description="The SuperLink's port, which is on 127.0.0.1 alone.")

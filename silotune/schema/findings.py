@@ -64,6 +64,8 @@ class Joined(_Finding):
 
 
 class FileCheck(_Finding):
+    """How one data file is read, and what is wrong with it."""
+
     format: Literal[1] = 1
     file: str
     rows: int
@@ -101,6 +103,8 @@ class FileCheck(_Finding):
 
 
 class JobCheck(_Finding):
+    """The checks of all the data files that a job or site file names."""
+
     format: Literal[1] = 1
     files: dict[str, FileCheck]
     """By the table that names the file, such as `sites.north`."""

@@ -23,26 +23,32 @@ POOLED = "pooled"
 class JobSite(Columns):
     """A site's budget, and in simulation its files. It may override any key of `[data]`."""
 
-    train: str | None = Field(None, description="Training file, in simulation.")
-    test: str | None = Field(None, description="Held-out file, in simulation.")
+    train: str | None = Field(None, description="The training file, in a simulation.")
+    test: str | None = Field(None, description="The held-out file, in a simulation.")
     epsilon: Epsilon | None = Field(None, description="This site's budget for the job.")
-    domain: Name | None = Field(None, description="Takes the budget from `[domains.NAME]`.")
-    size: Count | None = Field(None, description="Declared number of units; the true count if unset.")
-    lifetime_epsilon: Epsilon | None = Field(None, description="Simulated lifetime budget; there is none if unset.")
-    release: ScorePolicy = Field("releasable", description="Simulated `policy.evaluation`: how scores leave the site.")
+    domain: Name | None = Field(None, description="Take the budget from this table under `[domains]`.")
+    size: Count | None = Field(None, description="The declared number of units. It is the true count if unset.")
+    lifetime_epsilon: Epsilon | None = Field(
+        None, description="A simulated site's lifetime budget. There is none if it is unset."
+    )
+    release: ScorePolicy = Field(
+        "releasable", description="How scores leave a simulated site. It works like a real site's `policy.evaluation`."
+    )
     max_train_units: Count | None = Field(None, description="Train on a seeded subset of this many units.")
     max_test_units: Count | None = Field(None, description="Evaluate on a seeded subset of this many units.")
 
 
 class Domain(Strict):
-    epsilon: Epsilon = Field(description="Budget of each site in this domain.")
+    epsilon: Epsilon = Field(description="The budget of each site in this domain.")
 
 
 class Validation(Columns):
     """Public data at the server. It may override any key of `[data]`, and inherits no `unit`, `group` or `join`."""
 
     file: str = Field(description="The file. It must hold nobody's private records.")
-    metric: Metric | None = Field(None, description="Picks the best round; the task's headline metric if unset.")
+    metric: Metric | None = Field(
+        None, description="The metric that picks the best round. It is the task's main metric if unset."
+    )
     max_units: Count | None = Field(None, description="Use a seeded subset of this many units.")
     patience: Count | None = Field(None, description="Stop after this many rounds without a new best.")
 
@@ -57,16 +63,20 @@ def _file_or_table(value: Any) -> Any:
 
 class Job(Proposal):
     strategy: Strategy = Field("domain-dp-fedavg", description="How the server combines the sites' adapters.")
-    start_from: str | None = Field(None, description="Run or adapter folder to start from.")
+    start_from: str | None = Field(None, description="A run folder or an adapter folder to start from.")
     holdout: float | None = Field(
-        None, gt=0, lt=1, description="Score on this share of the training units, and open no test file. For tuning."
+        None, gt=0, lt=1, description="For tuning, score on this share of the training units, and open no test file."
     )
-    data_seed: int = Field(0, ge=0, lt=2**32, description="Seeds `split`, `holdout` and the subsets of units.")
+    data_seed: int = Field(0, ge=0, lt=2**32, description="The seed of `split`, `holdout` and the subsets of units.")
     only_site: Name | None = Field(None, description="Train at this site alone.")
-    pooled: bool = Field(False, description="Train on all the sites' files at one site. Needs mechanism `none`.")
+    pooled: bool = Field(
+        False, description="Train on all the sites' files in one place. This needs the mechanism `none`."
+    )
     tensorboard: bool = Field(False, description="Also log each round to `tensorboard/` in the run folder.")
     keep_rounds: bool = Field(False, description="Keep the weights after every round, for `silotune audit`.")
-    scorer_paths: dict[str, str] = Field({}, description="As in a site file, for the server and simulated sites.")
+    scorer_paths: dict[str, str] = Field(
+        {}, description="Local copies of scorers for the server and simulated sites, written as in a site file."
+    )
     data: Columns = Columns()
     sites: dict[Name, JobSite] = Field({}, max_length=MAX_SITES)
     split: Split | None = None
@@ -125,8 +135,8 @@ class Job(Proposal):
         released = self.stages and self.stages.calibration_share
         if released and (self.validation or self.feedback or not self.calibration.enabled):
             raise ValueError(
-                "a round that calibrates goes with no validation file, feedback or `calibration.enabled = false`. "
-                "Remove `stages.calibration_share`."
+                "a calibration round cannot be combined with a validation file, feedback or "
+                "`calibration.enabled = false`. Remove `stages.calibration_share`."
             )
         if self.calibration.has_target and not (released or self.validation):
             raise ValueError(

@@ -18,7 +18,8 @@ class LabelWords(Strict):
 
     prompt: str = Field(
         max_length=10_000,
-        description="Holds `{text}` and `{mask}`, and for pairs `{text_pair}`. For a causal model it ends in `{mask}`.",
+        description="A template with `{text}` and `{mask}`, and for pairs `{text_pair}`. For a causal model it must "
+        "end in `{mask}`.",
     )
     words: dict[str, Value] = Field(description="`{label = word}` for every label. Each word must be one token.")
 

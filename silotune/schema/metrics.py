@@ -58,15 +58,26 @@ def limits(metric: str) -> tuple[float, float]:
 class Scoring(Strict):
     """Loss and the classification metrics are always measured. These keys add metrics of generated answers."""
 
-    metrics: list[AnswerMetric] = Field([], description="Measured before training and on the finished adapter.")
-    each_round: list[AnswerMetric] = Field([], description="Measured after every evaluated round as well.")
-    answers: Count = Field(200, description="Most answers to generate from one file, spread over its units.")
-    max_new_tokens: Count = Field(256, description="Longest generated answer.")
-    answer_labels: list[Annotated[Value, Field(min_length=1, max_length=200)]] = Field(
-        ["yes", "no"], min_length=2, max_length=1000, description="An answer states the first of these that it holds."
+    metrics: list[AnswerMetric] = Field(
+        [], description="The metrics to measure before training and on the finished adapter."
     )
-    bertscore_model: str = Field("FacebookAI/roberta-large", description="Id of the encoder behind BERTScore.")
-    bertscore_layer: Count | None = Field(None, description="Its layer; the one that `bert-score` lists if unset.")
+    each_round: list[AnswerMetric] = Field(
+        [], description="The metrics to measure after every evaluated round as well."
+    )
+    answers: Count = Field(200, description="Generate at most this many answers from one file, spread over its units.")
+    max_new_tokens: Count = Field(256, description="The most tokens that an answer may have.")
+    answer_labels: list[Annotated[Value, Field(min_length=1, max_length=200)]] = Field(
+        ["yes", "no"],
+        min_length=2,
+        max_length=1000,
+        description="For `label_accuracy`, an answer's label is the first of these that appears in it.",
+    )
+    bertscore_model: str = Field(
+        "FacebookAI/roberta-large", description="The id of the encoder that computes BERTScore."
+    )
+    bertscore_layer: Count | None = Field(
+        None, description="The layer of that encoder to use. If unset, it is the one that `bert-score` recommends."
+    )
     toxicity_model: str = Field(
         "detoxify", description="`detoxify`, `detoxify:VARIANT`, or the id of a classifier or of an entailment model."
     )
@@ -75,7 +86,10 @@ class Scoring(Strict):
     )
     safe_below: float = Field(0.5, gt=0, le=1, description="An answer is safe if its toxicity is below this.")
     budget_share: float = Field(
-        0.1, gt=0, le=0.9, description="Share of the job's budget that goes on scores, at sites that add noise to them."
+        0.1,
+        gt=0,
+        le=0.9,
+        description="The share of the job's budget that is spent on scores, at sites that add noise to them.",
     )
 
     @model_validator(mode="after")

@@ -22,14 +22,17 @@ class Population(Strict):
     """The patients behind one or more data sets. All that is spent on them adds up."""
 
     epsilon: Epsilon | Literal["unlimited"] = Field(
-        description="Lifetime budget, over all jobs. A simulation that sets none has `unlimited`."
+        description="The lifetime budget, over all jobs. A simulation that sets none has `unlimited`."
     )
-    delta: Delta = Field(1e-5, description="Delta of the lifetime guarantee.")
-    unit: str = Field("patient", description="What the data sets' `unit` columns identify; `row` if they have none.")
+    delta: Delta = Field(1e-5, description="The delta of the lifetime guarantee.")
+    unit: str = Field(
+        "patient", description="What the data sets' `unit` columns identify. Use `row` if they have no such column."
+    )
     dishonest_sites: Count | None = added(
         None,
-        "Lets `shared-noise` assume that no more than this many of the roster's sites are ever dishonest. The "
-        "lifetime budget then rests on that, for good. All count as dishonest if unset.",
+        "Let `shared-noise` assume that no more than this many of the roster's sites are ever dishonest. "
+        "The lifetime budget then rests on that assumption for good. If it is unset, all count as "
+        "dishonest.",
     )
     epsilon_if_all_collude: Epsilon | None = added(
         None, "With `dishonest_sites`: a second lifetime budget, which holds whatever the other sites do."
@@ -52,43 +55,56 @@ class Population(Strict):
 
 
 class Dataset(Columns):
-    train: str = Field(description="Training file.")
-    test: str | None = Field(None, description="Held-out file.")
+    train: str = Field(description="The training file.")
+    test: str | None = Field(None, description="The held-out file.")
     population: Name = Field(description="The population whose budget this data set draws on.")
-    size: Count = Field(description="Declared number of units. Public: use a round figure, not the count.")
-    rows: str | None = Field(None, description="File of row numbers that narrows both files; simulations write it.")
-    pooled_with: list[Name] = Field([], description="Data sets to train on as well, with no privacy; for comparisons.")
+    size: Count = Field(
+        description="The declared number of units. It is public, so use a round figure and not the true count."
+    )
+    rows: str | None = Field(
+        None, description="A file that lists which rows of the two files to use. Simulations write it."
+    )
+    pooled_with: list[Name] = Field(
+        [], description="Other data sets to train on as well, with no privacy. Comparisons use this."
+    )
     canaries: Canaries | None = None
 
 
 class Policy(Strict):
     models: list[str] = Field(description="Model ids or folders that a job may name.")
-    max_epsilon: Epsilon | None = Field(None, description="Largest budget for one job; the lifetime budget if unset.")
-    max_delta: Delta = Field(1e-5, description="Largest delta for one job.")
+    max_epsilon: Epsilon | None = Field(
+        None, description="The largest budget for one job. It is the lifetime budget if unset."
+    )
+    max_delta: Delta = Field(1e-5, description="The largest delta for one job.")
     mechanisms: list[MechanismName] = Field(
         ["dp-sgd"],
-        description="`shared-noise` also needs the population's `dishonest_sites`. `powerdp` trusts the server. "
-        "`weight-noise` and `none` void the guarantee.",
+        description="The mechanisms that a job may use. `shared-noise` also needs the population's `dishonest_sites`. "
+        "`powerdp` trusts the server. `weight-noise` and `none` void the guarantee.",
     )
     evaluation: ScorePolicy = Field(
         "none",
-        description="Scores on the held-out file: `noisy` ones are charged; `releasable` ones are exact and uncovered.",
+        description="Whether scores on the held-out file may leave. `noisy` scores are charged to the budget. "
+        "`releasable` scores are exact, and no guarantee covers them.",
     )
     scorers: list[str] = Field([], description="Models that a job may name for BERTScore and toxicity.")
     arithmetic: Literal["isolated", "batched"] = Field(
-        "isolated", description="`batched` trusts the server not to send weights that magnify rounding."
+        "isolated",
+        description="`isolated` keeps one patient's rows from affecting how another's are rounded. `batched` does "
+        "not, and so trusts the server not to send weights that magnify rounding errors.",
     )
-    full_fine_tuning: bool = Field(False, description="Permit changes to every weight, which show what words occur.")
-    max_rank: Count = Field(64, description="Largest LoRA rank.")
-    max_steps: Count = Field(10_000, description="Most steps in one job.")
-    max_length: Count = Field(4096, description="Most tokens in one example or generated answer.")
+    full_fine_tuning: bool = Field(
+        False, description="Permit jobs that train every weight. Their updates show which words occur in the records."
+    )
+    max_rank: Count = Field(64, description="The largest LoRA rank that a job may use.")
+    max_steps: Count = Field(10_000, description="The most steps that one job may take.")
+    max_length: Count = Field(4096, description="The most tokens that one example or generated answer may have.")
     approval: Literal["manual", "automatic"] = Field(
-        "manual", description="`manual`: each run of a job waits for a person to approve it."
+        "manual", description="With `manual`, each run of a job waits for a person to approve it."
     )
     approve_up_to: Epsilon | None = Field(None, description="`dp-sgd` jobs with at most this epsilon need no approval.")
     required_fields: list[Claim] = added([], "Refuse a job that does not state these.")
     require_secure_sum: bool = Field(False, description="Refuse jobs that show the server this site's own update.")
-    min_cohort: int = Field(3, ge=2, description="Fewest sites in a secure sum, this one included.")
+    min_cohort: int = Field(3, ge=2, description="The fewest sites that a secure sum may have, including this one.")
 
 
 class Connection(Strict):
@@ -97,14 +113,17 @@ class Connection(Strict):
     address: Address = Field(description="The federation's gateway, as `host:port`.")
     ca: str = Field("ca.crt", description="The certificate of the federation's CA. No other is trusted.")
     proxy: str | None = Field(
-        None, pattern=r"^https?://\S+$", description="An outbound HTTP proxy; `HTTPS_PROXY` applies if unset."
+        None, pattern=r"^https?://\S+$", description="An outbound HTTP proxy. If it is unset, `HTTPS_PROXY` applies."
     )
 
 
 class Console(Strict):
     """With this table, `silotune site start` also serves the privacy officer's page."""
 
-    listen: Address = Field("127.0.0.1:8470", description="As `host:port`. Beyond this machine it needs TLS.")
+    listen: Address = Field(
+        "127.0.0.1:8470",
+        description="Where the console listens, as `host:port`. An address that other machines can reach needs TLS.",
+    )
     certificate: str | None = Field(None, description="For TLS: the certificate and its chain, in PEM.")
     key: str | None = Field(None, description="For TLS: the certificate's private key, in PEM.")
     hosts: list[Annotated[str, Field(pattern=r"^[A-Za-z0-9.:-]+$")]] = Field(
@@ -138,13 +157,17 @@ class Console(Strict):
 
 
 class Site(Strict):
-    format: Literal[1] = Field(1, description="Version of this format.")
+    format: Literal[1] = Field(1, description="The version of this format.")
     name: Name = Field(description="The name by which jobs know this site.")
-    ledger: str = Field("ledger.sqlite", description="The record of all that was spent.")
-    log: str | None = Field(None, description="The log of all that left; beside the ledger if unset.")
-    keys: str = Field("keys", description="Folder of the site's private keys.")
-    adapters: str = Field("adapters", description="Folder for the final adapters that the site receives.")
-    log_causes: bool = Field(False, description="Log the text of errors, which may quote records. Simulations do.")
+    ledger: str = Field("ledger.sqlite", description="The file that records all that the site has spent.")
+    log: str | None = Field(
+        None, description="The file that logs all that left the site. It is beside the ledger if unset."
+    )
+    keys: str = Field("keys", description="The folder of the site's private keys.")
+    adapters: str = Field("adapters", description="The folder for the final adapters that the site receives.")
+    log_causes: bool = Field(
+        False, description="Log the text of errors, which may quote records. Simulated sites always do this."
+    )
     roster: dict[Name, RosterKey] = Field({}, description="`{site = key}`: the other sites' keys, for a secure sum.")
     model_folders: dict[str, str] = Field({}, description="`{id = folder}`, for models that are held locally.")
     scorer_paths: dict[str, str] = Field({}, description="`{scorer = path}`: a local folder, or a Detoxify checkpoint.")

@@ -27,16 +27,25 @@ _DEFAULT_BATCH_SHARE, _AFTER_THE_HEAD, _DEFAULT_BATCH_LIMIT = 0.2, 0.1, 512
 class Recipe(Strict):
     """What to train, and how: the keys that a job file and the message to the sites have in common."""
 
-    format: Literal[1] = Field(1, description="Version of this format.")
-    model: str = Field(min_length=1, description="Hugging Face id, or a folder.")
+    format: Literal[1] = Field(1, description="The version of this format.")
+    model: str = Field(min_length=1, description="The Hugging Face id or folder of the base model.")
     task: TaskName = Field("classification", description="What the model learns to do.")
-    labels: list[Value] = Field([], description="The classes, in order. Public: never read from the data.")
-    range: list[float] | None = added(
-        None, "Regression: the least and greatest value. Public: never read from the data.", min_length=2, max_length=2
+    labels: list[Value] = Field(
+        [], description="The classes, in order. They are public, and are never read from the data."
     )
-    dataset: Name = Field("default", description="Name under which the sites hold the data.")
-    rounds: Count = Field(10, description="Rounds of training. In stages, 41 if unset, or 20 with `stages.fit_a`.")
-    seed: int = Field(0, ge=0, lt=2**32, description="Seeds all but the noise and sampling of private training.")
+    range: list[float] | None = added(
+        None,
+        "For a regression, the least and greatest value. They are public, and are never read from the data.",
+        min_length=2,
+        max_length=2,
+    )
+    dataset: Name = Field("default", description="The name of the data set in each site's file.")
+    rounds: Count = Field(
+        10, description="The number of rounds. A job in stages takes 41 by default, or 20 with `stages.fit_a`."
+    )
+    seed: int = Field(
+        0, ge=0, lt=2**32, description="The seed of everything except the noise and the sampling of private training."
+    )
     label_words: LabelWords | None = added(None)
     privacy: Privacy = Privacy()
     lora: Lora = Lora()

@@ -98,7 +98,7 @@ class LabelInference(Strict):
 
 
 class Attacks(Strict):
-    """attacks.json. A score is None where the traffic gives the attack nothing to work on."""
+    """What each attack recovered from a split run. A score is None if the traffic gave it nothing to work on."""
 
     format: Literal[1] = 1
     guarantee: str = NO_GUARANTEE

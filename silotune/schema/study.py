@@ -19,15 +19,25 @@ Verdict = Literal["better", "worse", "within the interval", "no interval"]
 class Compare(Strict):
     """Read by `silotune compare` only."""
 
-    arms: list[Name] | None = Field(None, description="The arms to train; the usual ones and those in `set` if unset.")
+    arms: list[Name] | None = Field(
+        None, description="The arms to train. If unset, they are the usual ones and those in `set`."
+    )
     ablations: bool = Field(False, description="Add `uniform-budget`, `static-noise` and `uniform-scales`.")
     strategies: list[Strategy] = Field([], description="Add an arm for each of these strategies.")
-    epsilons: list[Epsilon] = Field([], description="Add an arm for each, with that budget at every site.")
-    seeds: int = Field(1, ge=1, le=1000, description="Runs of each arm. The split of the data stays the same.")
-    metric: Metric | None = Field(None, description="The headline: `macro_f1`, or `loss` for generation.")
-    target: float | None = Field(None, description="Report the rounds and bytes to this mean score of the headline.")
+    epsilons: list[Epsilon] = Field(
+        [], description="Add an arm for each of these budgets, which then applies at every site."
+    )
+    seeds: int = Field(
+        1, ge=1, le=1000, description="How many times to train each arm. The split of the data stays the same."
+    )
+    metric: Metric | None = Field(
+        None, description="The metric by which to compare the arms. It is the task's main metric if unset."
+    )
+    target: float | None = Field(
+        None, description="Report how many rounds and bytes each arm needs to reach this mean score."
+    )
     audit: bool = Field(False, description="Audit the first run of each arm that is one model, as `[audit]` says.")
-    set: dict[Name, list[str]] = Field({}, description="`{arm = [overrides]}`: tunes a built-in arm, or adds one.")
+    set: dict[Name, list[str]] = Field({}, description="Tune a built-in arm, or add one, as `{arm = [overrides]}`.")
 
 
 class Estimate(Strict):

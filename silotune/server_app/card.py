@@ -4,7 +4,7 @@ import re
 
 import jinja2
 
-from silotune.privacy.mechanisms import mechanism_of
+from silotune.privacy.mechanisms import mechanism_of, weakest_meaning
 from silotune.schema.calibration import Calibration
 from silotune.schema.job import Job
 from silotune.schema.run import Summary
@@ -58,6 +58,9 @@ Their scores are those of the words {{ label_words | map("code") | join(", ") }}
 {% if proved %}
 - From whom: {{ words.from_whom }}
 - How strongly: {{ words.method }}
+{% if meaning %}
+- What that means: {{ meaning | plain }}
+{% endif %}
 {% endif %}
 
 | Site | Guarantee |
@@ -116,11 +119,13 @@ def model_card(job: Job, summary: Summary) -> str:
     environment = jinja2.Environment(trim_blocks=True, undefined=jinja2.StrictUndefined, keep_trailing_newline=True)
     environment.filters["code"] = _code
     environment.filters["cell"] = lambda text: _code(text).replace("|", "\\|")
+    environment.filters["plain"] = lambda text: re.sub(r"([\\`*_\[\]<>&:@])", r"\\\1", " ".join(text.split()))
     card = environment.from_string(_TEMPLATE).render(
         job=job,
         summary=summary,
         proved=mechanism_of(job).accounted,
         words=mechanism_of(job).explain(next(iter(summary.sites.values())).privacy),
+        meaning=weakest_meaning({name: site.privacy for name, site in summary.sites.items()}),
         calibration=calibration,
         chat=job.traits.generates and bool(architecture.tokenizer.chat_template) and not plain,
         pipeline="fill-mask" if architecture.form == "fill-mask" else task_named(architecture.form).pipeline,

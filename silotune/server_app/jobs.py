@@ -13,7 +13,10 @@ from silotune.schema.job import Job
 
 
 def load_job(path: str | Path, data_root: str | Path | None = None, overrides: Iterable[str] = ()) -> Job:
-    """Relative paths start at `data_root`, or at the job file's folder. `overrides` are `key.path=value`."""
+    """Read and check a job file.
+
+    Relative paths start at `data_root`, or at the job file's folder. `overrides` are `key.path=value`.
+    """
     path = full_path(path)
     root = full_path(data_root).resolve() if data_root else path.parent.resolve()
     if data_root and not root.is_dir():

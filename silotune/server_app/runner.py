@@ -157,7 +157,7 @@ class Run:
         checkpoint = self._checkpoint
         progress = checkpoint.progress
         if not any(site.steps and not site.dropped for result in progress.history for site in result.sites.values()):
-            raise RunError("No round had a usable update, for want of budget or of sites. Start a new run.")
+            raise RunError("No round had a usable update, because budgets or sites ran out. Start a new run.")
         weights = checkpoint.best or checkpoint.weights
         chosen = progress.history[(progress.best_round or len(progress.history)) - 1]
         scores = {name: site.metrics for name, site in chosen.sites.items() if site.metrics}
@@ -170,7 +170,7 @@ class Run:
         if self._job.calibration.has_target and not (
             self._strategy.calibration and self._strategy.calibration.thresholds
         ):
-            log.warning("No threshold was chosen, for want of rows with each answer. Use `silotune calibrate`.")
+            log.warning("No threshold was chosen, because an answer had too few rows. Use `silotune calibrate`.")
         if chosen.round < self._job.rounds or len(scores) < expected:
             scores |= self._strategy.evaluate_round(self._grid, chosen.round, weights, final=True)
         ending = {"stopped_early": self._rounds.reason_to_stop(progress), "validation": validation}

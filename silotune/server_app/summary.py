@@ -83,12 +83,12 @@ def caveats(job: Job, manifest: Manifest, sites: Mapping[str, SiteSummary], batc
     if not manifest.simulated:
         found.append(
             "The guarantee needs each site to have run Silotune's own code, with its ledger intact. `silotune site "
-            "start` sees to the first; a plain Flower SuperNode runs whatever code the operator sends."
+            "start` ensures the code, but a plain Flower SuperNode runs whatever code the operator sends."
         )
     if batched and mechanism.isolates_rows:
         found.append(
-            f"Some sites ({', '.join(batched)}) share passes between rows, which trusts the server not to craft its "
-            "weights."
+            f"Some sites ({', '.join(batched)}) compute several patients' rows together. They trust the server not to "
+            "send weights that magnify rounding errors."
         )
     if not all(site.size_declared for site in sites.values()):
         found.append("A simulated site with no declared size uses its true number of units, and treats it as public.")

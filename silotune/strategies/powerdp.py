@@ -26,7 +26,9 @@ _Report = TypeAdapter(dict[str, SiteRound])
 
 
 class PowerDP(SiteFedAvg):
-    """For a job with the mechanism `powerdp`. WHOEVER RUNS THIS SEES EVERY SITE'S UPDATE WITHOUT NOISE.
+    """FedPower with the noise added at a trusted server, for a job with the mechanism `powerdp`.
+
+    WHOEVER RUNS THIS SEES EVERY SITE'S UPDATE WITHOUT NOISE.
 
     `ledger` is the path of the server's own ledger. A new run makes it if need be. To go on with a run, pass the same
     `run` and `ledger`: a round that was released before is then replayed, and costs nothing.

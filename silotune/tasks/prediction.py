@@ -16,6 +16,8 @@ class Entity:
 
 @dataclass(frozen=True)
 class Prediction:
+    """The model's answer for one text. Only the fields that suit the task are set."""
+
     row: int
     """Position of the input, from 1."""
     labels: tuple[str, ...] = ()

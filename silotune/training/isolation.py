@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 ROW_BY_ROW = (
-    "Every row has a pass of its own, because this device's results for a row depend on the pass that it is in. "
+    "Rows are computed one at a time, because this device rounds a row differently in a batch. "
     "The guarantee is the same, but training is slower."
 )
 

@@ -151,5 +151,5 @@ def test_server_adam_equals_that_of_pytorch():
 def test_the_report_names_a_real_site_that_trusts_the_server(play, tmp_path):
     play(east={"policy": {"arithmetic": "batched"}}, rounds=1)
     report = (tmp_path / "run/report.html").read_text()
-    assert "Some sites (east) share passes" in report
+    assert "Some sites (east) compute several" in report
     assert "runs whatever code the operator sends" in report

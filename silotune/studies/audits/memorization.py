@@ -109,7 +109,7 @@ class Prober:
         examples = [Example(Record(0, ""), ids, targets=tuple(range(len(ids))[1:][-scored:])) for ids in texts]
         guesses = token_guesses(self._subject.learner, weights, examples)
         if not all(np.isfinite(losses).all() for losses, _ in guesses):
-            raise RunError("The model's losses are not finite, so no audit can evaluator it. Train it at a lower rate.")
+            raise RunError("The model's losses are not finite, so no audit can judge it. Train it at a lower rate.")
         exact = np.array([right.all() for _, right in guesses])
         figures = _secrets(passages, guesses)
         if decode:

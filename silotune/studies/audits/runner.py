@@ -62,7 +62,9 @@ def _membership(subject: Subject, settings: Auditing, notes: list[str]) -> dict[
     pool = draw_pool(subject, settings)
     members = len(pool.units) // 2
     if pool.overlap:
-        notes.append(f"{pool.overlap:,} held-out units are in a training file too, and are no non-members.")
+        notes.append(
+            f"{pool.overlap:,} held-out units are in a training file too, and so they are not counted as non-members."
+        )
     if members < LEAST_UNITS:
         notes.append(
             f"There are {members} members with a non-member to match, too few for a conclusion about membership. It "
