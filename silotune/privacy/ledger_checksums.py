@@ -72,7 +72,15 @@ def checked_transaction(db: sqlite3.Connection, path: Path) -> Iterator[None]:
 
 
 def _verified(db: sqlite3.Connection, path: Path) -> _Known:
+    """An older ledger gets its checksums here."""
     known = _known.pop(path, None)
+    if db.execute("PRAGMA user_version").fetchone()[0] > FORMAT:
+        # What its checksums cover is not known, and `migrate` refuses it by its number.
+        return _Known()
+    if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'checksums'").fetchone():
+        check_structure(db)
+        db.execute("CREATE TABLE checksums (name TEXT PRIMARY KEY, sha256 TEXT NOT NULL) WITHOUT ROWID")
+        return _Known()
     if known and time.monotonic() - known.verified < _TRUSTED_FOR:
         if known.stamp == _stamp(path):
             return known
@@ -100,14 +108,6 @@ def reply_is_sound(db: sqlite3.Connection, run: str, kind: str, request: str, co
 
 
 def _verify(db: sqlite3.Connection, known: _Known) -> _Known:
-    """An older ledger gets its checksums here."""
-    if db.execute("PRAGMA user_version").fetchone()[0] > FORMAT:
-        # What its checksums cover is not known, and `migrate` refuses it by its number.
-        return known
-    if not db.execute("SELECT 1 FROM sqlite_master WHERE name = 'checksums'").fetchone():
-        check_structure(db)
-        db.execute("CREATE TABLE checksums (name TEXT PRIMARY KEY, sha256 TEXT NOT NULL) WITHOUT ROWID")
-        return known
     for table, definition in _tables(db).items():
         known.checksums[table] = known.checksum(db, table, definition)
         if _stored(db, table) != known.checksums[table]:
