@@ -18,13 +18,12 @@ SST2, COLA, WIKIDOC = "mixguard.toml", "mixguard-cola.toml", "mixguard-generatio
 SMOLLM = "mixguard-smollm.toml"
 # Hiding the key can only matter where the messages cannot be read without it.
 HEAVY = "defence.support_weight=2.0"
-DENSE = ("defence.mixing=dense", "defence.insertion=0.05")
+DENSE = ("defence.mixing=dense", "defence.sources=4", "defence.insertion=0.05")
 ARMS = {
     "smollm-unsplit": (SMOLLM, "defence.mode=none"),
     "smollm-client-only": (SMOLLM, "defence.mode=client-only"),
     "smollm-mixguard": (SMOLLM,),
-    "smollm-dense": (SMOLLM, *DENSE, "defence.sources=4", "defence.blinding=1.0"),
-    "smollm-crowd": (SMOLLM, *DENSE, "defence.sources=10", "defence.blinding=0.2", "defence.calibration_tokens=1024"),
+    "smollm-dense": (SMOLLM, *DENSE),
     "unsplit": (SST2, "defence.mode=none"),
     "mixguard": (SST2,),
     "client-only": (SST2, "defence.mode=client-only"),

@@ -18,6 +18,7 @@ from silotune.errors import InputError
 from silotune.io.files import describe, read_toml
 from silotune.schema.calibration import Calibration
 from silotune.schema.columns import Columns
+from silotune.schema.metrics import NEW_TOKENS
 from silotune.schema.run import AdapterInfo
 from silotune.schema.settings import Compute
 from silotune.schema.spec import Recipe
@@ -45,7 +46,7 @@ def predict(
     columns: Mapping[str, Any] | None = None,
     model: str | None = None,
     device: str = "auto",
-    max_new_tokens: int = 256,
+    max_new_tokens: int = NEW_TOKENS,
     stream: bool | None = None,
     keep: Sequence[str] = (),
     threshold: float | None = None,

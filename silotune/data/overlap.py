@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from silotune.data.record import Record
 
@@ -46,6 +46,12 @@ def shared_records(sites: Mapping[str, Sequence[Record]], by_unit: Collection[st
             found[same.root(unit)] |= names
     counts = Counter(tuple(sorted(names)) for names in found.values() if len(names) > 1)
     return dict(sorted(counts.items()))
+
+
+def unseen(held_out: Sequence[Record], trained: Iterable[Record]) -> list[Record]:
+    """The held-out records whose units are not trained on. Both must name their units alike."""
+    seen = {_normal(record.unit) for record in trained}
+    return [record for record in held_out if _normal(record.unit) not in seen]
 
 
 class _Merged:

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from silotune.deploy.compose import HOME, OVERRIDE, WORK, Mount, User
 from silotune.errors import InputError
+from silotune.io.files import full_path
 from silotune.schema.site import Site
 
 # A mount at one of these, or above one, would hide what the container needs.
 _RESERVED = (WORK, HOME, "/cache", "/opt/silotune", "/usr/bin", "/usr/lib", "/bin", "/lib", "/etc", "/dev", "/proc")
 _MOST_LINKS = 40
+_ENCODER_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 
 
 def mounts_of(site: Site, folder: Path, user: User) -> list[Mount]:
@@ -26,6 +28,11 @@ def mounts_of(site: Site, folder: Path, user: User) -> list[Mount]:
     scorers = {each: each for each in site.policy.scorers} | site.scorer_paths
     for name in (*models.values(), *scorers.values()):
         plan.add(name, with_links=True)
+    # A Detoxify checkpoint needs its encoder's configuration and tokenizer beside it.
+    for name in (path for scorer, path in site.scorer_paths.items() if scorer.partition(":")[0] == "detoxify"):
+        for beside in (str(Path(name).with_name(each)) for each in _ENCODER_FILES):
+            if full_path(beside, folder).exists():
+                plan.add(beside)
     return plan.mounts()
 
 

@@ -130,8 +130,11 @@ def _leaves(spec: JobSpec, site: Site) -> str:
     if spec.statistics:
         return f"One list of noisy counts, {update}: of the labels, the usable rows and the texts' lengths."
     scores = _SCORES[score_policy(spec, site)].format(spec.evaluations)
+    public = (
+        " The first also holds values that come from the base model alone, and from no record." if spec.stages else ""
+    )
     noisy = "A noisy" if mechanism_of(spec).clips_units else "An"
-    return f"{noisy} update to the model in each of {spec.site_rounds} rounds, {update}.{scores}"
+    return f"{noisy} update to the model in each of {spec.site_rounds} rounds, {update}.{public}{scores}"
 
 
 def _training(spec: JobSpec, batch: int, largest_share: float | None, unit: str) -> str:

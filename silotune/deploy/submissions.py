@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from silotune.deploy.coordinator import CoordinatorFolder
 from silotune.errors import InputError, RunError
-from silotune.io.atomic import write_atomically
+from silotune.io.atomic import replacing_folder, write_atomically
 from silotune.io.files import load_json, load_json_lines, save_json
 from silotune.io.logs import printable
 from silotune.io.mistakes import NAME_PATTERN
@@ -25,6 +25,8 @@ from silotune.schema.deployment import STATS, Answers, Submission
 from silotune.schema.job import Job
 from silotune.schema.run import Round, Summary
 from silotune.schema.stats import Stats
+from silotune.server_app.adapters import open_adapter
+from silotune.server_app.folder import RunFolder
 from silotune.server_app.jobs import at_real_sites, job_toml
 
 Answer = TypeVar("Answer", Answers, Stats)
@@ -141,7 +143,12 @@ class Submissions:
             raise InputError(f"No run '{name}' has completed. `silotune federation status` shows them all.")
         if out.exists():
             raise InputError(f"{out} exists already. Choose another --out.")
-        return shutil.copytree(self._runs / name, out, ignore=shutil.ignore_patterns(".*"))
+        run = RunFolder(self._runs / name)
+        run.check(run.manifest, run.job, run.summary, run.metrics)
+        open_adapter(run.adapter, with_card=True)
+        with replacing_folder(out) as partial:
+            shutil.copytree(run.path, partial, ignore=shutil.ignore_patterns(".*"), dirs_exist_ok=True)
+        return out
 
     def states(self) -> list[RunState]:
         runs, found = self._control.runs(), []

@@ -71,7 +71,7 @@ class Ledger:
 
     def check(self) -> None:
         """Look at every page. A transaction leaves out those of the stored replies."""
-        with self.transaction() as db:
+        with self.transaction(afresh=True) as db:
             checksums.check_structure(db)
 
     def lifetime(self, name: str, population: Population) -> Lifetime:
@@ -141,7 +141,7 @@ class Ledger:
 
     def charge(self, job: Job, schedule: Schedule, round_: int, kind: Kind, wanted: Event) -> int:
         """Charge as many of the wanted steps as are left, and return their number once it is on disk."""
-        with self.transaction() as db:
+        with self.transaction(afresh=True) as db:
             _hold(db, job, schedule)
             if steps := min(wanted.steps, _steps_left(db, job, schedule, kind, wanted)):
                 mechanism = SCORES if kind == "scores" else job.spec.privacy.mechanism
@@ -156,7 +156,7 @@ class Ledger:
         """
         mechanism, steps = job.spec.privacy.mechanism, job.spec.training.local_steps
         self._unsent = uuid.uuid4().hex
-        with self.transaction() as db:
+        with self.transaction(afresh=True) as db:
             query = "SELECT 1 FROM replies WHERE run = ? AND kind = 'unsent' AND content = ?"
             recorded = db.execute(query, (job.run, round_)).fetchone()
             db.execute("INSERT OR REPLACE INTO replies VALUES (?, 'unsent', ?, ?)", (job.run, self._unsent, round_))
@@ -169,12 +169,13 @@ class Ledger:
 
     def note_exact_scores(self, job: Job, request: str, *, limited: bool) -> None:
         """Record that exact scores leave. If they are `limited`, count a new request against the job's number."""
-        with self.transaction() as db:
+        with self.transaction(afresh=True) as db:
             mark_exact_scores(db, job.population, job.run)
             if not limited:
                 return
-            row = db.execute("SELECT content FROM replies WHERE run = ? AND kind = 'exact'", (job.run,)).fetchone()
-            asked = {request, *(row[0].split() if row else ())}
+            # No checksum covers this table's index, and a damaged one would hide the count.
+            rows = db.execute("SELECT content FROM replies NOT INDEXED WHERE run = ? AND kind = 'exact'", (job.run,))
+            asked = {request, *(each for (content,) in rows for each in content.split())}
             if len(asked) > job.spec.evaluations:
                 raise RefusalError("evaluation", "This run has had all of its scores here. Go on without them.")
             db.execute("INSERT OR REPLACE INTO replies VALUES (?, 'exact', '', ?)", (job.run, " ".join(asked)))
@@ -209,13 +210,13 @@ class Ledger:
         return Participation.model_validate_json(stored) if stored else None
 
     @contextmanager
-    def transaction(self) -> Iterator[sqlite3.Connection]:
+    def transaction(self, *, afresh: bool = False) -> Iterator[sqlite3.Connection]:
         try:
             uri = f"{self.path.resolve().as_uri()}?mode=rw"
             with closing(sqlite3.connect(uri, uri=True, timeout=60, isolation_level=None)) as db:
                 # EXTRA also syncs the folder, without which a power cut can bring the journal back and undo a commit.
                 db.execute("PRAGMA synchronous = EXTRA")
-                with checksums.checked_transaction(db, self.path):
+                with checksums.checked_transaction(db, self.path, afresh):
                     yield db
         except (sqlite3.Error, UnicodeDecodeError) as error:
             raise _failure(self.path, error) from None

@@ -45,9 +45,14 @@ _known: dict[Path, _Known] = {}
 
 
 @contextmanager
-def checked_transaction(db: sqlite3.Connection, path: Path) -> Iterator[None]:
-    """Verify, migrate, and commit with new checksums. Raises `sqlite3.DatabaseError` for damage."""
+def checked_transaction(db: sqlite3.Connection, path: Path, afresh: bool) -> Iterator[None]:
+    """Verify, migrate, and commit with new checksums. Raises `sqlite3.DatabaseError` for damage.
+
+    `afresh` reads every row, however recently that was done. Whatever lets something leave the site asks for it.
+    """
     db.execute("BEGIN IMMEDIATE")
+    if afresh:
+        _known.pop(path, None)
     written: set[str | None] = set()
     rewritten: set[str | None] = set()
 
@@ -63,7 +68,8 @@ def checked_transaction(db: sqlite3.Connection, path: Path) -> Iterator[None]:
     yield
     if rewritten & {"events", "sqlite_master"}:
         known.events = None
-    for table, definition in _tables(db).items() if written else ():
+    # A statement that changed no row must not give a new checksum to rows that were not verified just now.
+    for table, definition in _tables(db).items() if db.total_changes or "sqlite_master" in written else ():
         if written & {table, "sqlite_master"}:
             known.checksums[table] = known.checksum(db, table, definition)
             _record(db, table, known.checksums[table])

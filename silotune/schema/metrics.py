@@ -45,6 +45,9 @@ TITLES: dict[str, str] = {
 }
 MAX_GROUPS, MAX_CONFUSED = 50, 12
 
+NEW_TOKENS = 256
+"""The most tokens of a generated answer, unless more or fewer are asked for."""
+
 
 def signed(value: float, metric: str) -> float:
     """So that higher is better."""
@@ -65,7 +68,7 @@ class Scoring(Strict):
         [], description="The metrics to measure after every evaluated round as well."
     )
     answers: Count = Field(200, description="Generate at most this many answers from one file, spread over its units.")
-    max_new_tokens: Count = Field(256, description="The most tokens that an answer may have.")
+    max_new_tokens: Count = Field(NEW_TOKENS, description="The most tokens that an answer may have.")
     answer_labels: list[Annotated[Value, Field(min_length=1, max_length=200)]] = Field(
         ["yes", "no"],
         min_length=2,

@@ -16,7 +16,6 @@ Mode = Literal[
     "mixguard", "hardened", "none", "naive-mixing", "activation-noise", "denoised", "gradient-noise", "client-only"
 ]
 
-_MOST_SIGNED_BLINDING = 0.45
 _MIXGUARD: dict[str, Any] = {"insertion": 0.1, "mixing": "signed", "calibration": True}
 _PRESETS: dict[str, dict[str, Any]] = {
     "mixguard": _MIXGUARD | {"gradient_noise": 0.5},
@@ -43,12 +42,7 @@ class Defence(Strict):
     support_weight: float = Field(
         0.25, ge=0.05, le=20, description="The weight of each support under `signed` mixing. The private text has 1."
     )
-    blinding: float = Field(
-        0.1,
-        ge=0,
-        le=1,
-        description="How strongly the messages are stirred together. `signed` mixing allows up to 0.45.",
-    )
+    blinding: float = Field(0.1, ge=0, le=0.45, description="How strongly `signed` mixing stirs the messages together.")
     calibration: bool = Field(False, description="Correct the trunk's decoded output with a small network.")
     calibration_tokens: int = Field(
         4096,
@@ -78,11 +72,6 @@ class Defence(Strict):
         if self.decoys and self.messages == 1:
             raise ValueError(
                 'decoys hide the key of a mixture. Set `mixing` to "signed" or "dense", or remove `decoys`.'
-            )
-        if self.mixing == "signed" and self.blinding > _MOST_SIGNED_BLINDING:
-            raise ValueError(
-                f"signed mixing cannot be decoded reliably with `blinding` above {_MOST_SIGNED_BLINDING}. "
-                'Lower it, or set mixing = "dense".'
             )
         if self.mixing == "dense" and self.sources < 3:
             raise ValueError("dense mixing of two texts would only swap them. Set `sources` to 3 or more.")

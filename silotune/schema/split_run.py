@@ -17,6 +17,7 @@ NO_GUARANTEE = (
 ATTACK_NAMES = ("sip", "sip_mixed", "tag", "lamp", "bisr", "span", "key", "sip_plain", "key_once")
 CHECK_NAMES = ("span_any_b", "key_any_b", "given_key", "unrelated", "other_rows")
 """Scores that help to read those of the attacks, and that the run's own server could not get."""
+_TOLD_THE_LENGTH = ("sip_plain", "key_once")
 
 
 class Clients(Strict):
@@ -116,6 +117,6 @@ class Attacks(Strict):
 
     @property
     def strongest(self) -> tuple[str, float]:
-        real = {name: score for name, score in self.rouge_l.items() if name not in CHECK_NAMES}
+        real = {name: score for name, score in self.rouge_l.items() if name not in (*CHECK_NAMES, *_TOLD_THE_LENGTH)}
         name = max(real, key=lambda name: real[name] or 0.0)
         return name, real[name] or 0.0

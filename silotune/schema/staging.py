@@ -89,8 +89,8 @@ def _default_rounds(stages: dict[str, Any]) -> int:
 
 
 def _fits_a(job: dict[str, Any], tables: dict[str, dict[str, Any]]) -> bool:
-    """A stored job spells out `calibration_share`, and names `fit_a` only where that is true. It must stay as it is."""
-    training, stored = tables["training"], "calibration_share" in _keys(job.get("stages"))
+    """A stored job spells out `rounds` and `calibration_share`, and omits a false `fit_a`. It must not change."""
+    training, stored = tables["training"], "rounds" in job and "calibration_share" in _keys(job.get("stages"))
     own_optimizer = _OPTIMIZER_KEYS & training.keys() or training.get("weight_decay") or training.get("warmup")
     own_a = (
         job.get("start_from")

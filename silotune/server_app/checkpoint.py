@@ -1,7 +1,7 @@
 """All that a run needs to go on, in one file with its checksum, so that replacing it is atomic."""
 
 import logging
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import safetensors.numpy
@@ -13,7 +13,7 @@ from silotune.io.atomic import write_atomically
 from silotune.io.checksums import checksum_of_tensors
 from silotune.io.disk import writing
 from silotune.schema.run import Progress
-from silotune.training.architecture import Weights
+from silotune.training.architecture import Architecture, Weights
 
 log = logging.getLogger(__name__)
 
@@ -46,13 +46,19 @@ class Checkpoint:
                 path.replace(path.with_name(_PREVIOUS))
         write_atomically(path, content)
 
+    def for_text(self, architecture: Architecture) -> "Checkpoint":
+        """Earlier releases also adapted the vision tower of a model that has one, which changes no answer."""
+        idle = tuple(name for name in self.weights if not architecture.reads_text(name))
+        kept = ({k: v for k, v in getattr(self, group).items() if not k.endswith(idle)} for group in _GROUPS)
+        return replace(self, **dict(zip(_GROUPS, kept, strict=True)))
+
     @staticmethod
     def load(path: Path) -> "Checkpoint":
         groups: dict[str, Weights] = {group: {} for group in _GROUPS}
         try:
             with safe_open(path, "numpy") as file:
                 header, tensors = file.metadata(), {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
-            # Up to version 0.2 a checkpoint had no checksum.
+            # Earlier releases wrote no checksum.
             if header.keys() != {"progress"} and header["sha256"] != checksum_of_tensors(header["progress"], tensors):
                 raise DamagedCheckpointError(path)
             for key, value in tensors.items():

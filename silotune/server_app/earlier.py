@@ -1,6 +1,7 @@
 """`start_from`: an earlier adapter's weights, and the runs behind them."""
 
 import json
+import logging
 from pathlib import Path
 
 from silotune.data.cells import listed
@@ -8,14 +9,18 @@ from silotune.errors import InputError
 from silotune.io.files import load_json
 from silotune.schema.job import Job
 from silotune.schema.run import EarlierRun, Summary
+from silotune.schema.spec import Recipe
 from silotune.training.adapter import INFO, load_calibration, load_info, load_weights
 from silotune.training.architecture import Architecture, Weights
+
+log = logging.getLogger(__name__)
 
 
 def earlier_weights(job: Job, folder: Path, start: Weights) -> Weights:
     """`start`, with what the adapter holds in its place. The rows of the head follow their labels."""
     architecture, theirs = Architecture.of(job), load_info(folder).recipe if (folder / INFO).exists() else None
     _check_label_words(job, folder)
+    _check_fitted_a(job, theirs, folder)
     # Equal shapes do not make equal meanings.
     if (
         theirs
@@ -54,6 +59,18 @@ def earlier_runs(folder: Path) -> list[EarlierRun]:
 
 def spent_in(summary: Summary) -> dict[str, str]:
     return {name: site.privacy.statement for name, site in summary.sites.items()}
+
+
+def _check_fitted_a(job: Job, theirs: Recipe | None, folder: Path) -> None:
+    was, wanted = (bool(each and each.stages and each.stages.fit_a) for each in (theirs, job))
+    if wanted and not was:
+        raise InputError(
+            f"The adapter in {folder} has no fitted A, so the steps would not suit it. Remove `stages.fit_a`."
+        )
+    if was and not wanted:
+        log.warning(
+            "The adapter in %s has a fitted A, which this job's optimizer may undo. Set `stages.fit_a = true`.", folder
+        )
 
 
 def _check_label_words(job: Job, folder: Path) -> None:

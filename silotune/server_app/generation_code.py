@@ -5,8 +5,8 @@ import json
 import jinja2
 
 from silotune.data.tokens import Encoder
+from silotune.schema.metrics import NEW_TOKENS
 
-_NEW_TOKENS = 200
 _TEMPLATE = """\
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoTokenizer, GenerationConfig
@@ -44,7 +44,7 @@ for row in model.generate(**inputs, max_new_tokens={{ new_tokens }}):
 
 def generation_code(encoder: Encoder, longest_input: int, plain: bool) -> str:
     frame = encoder.chat.frame(plain)
-    head, tail = encoder.chat.kept_ends(plain, reserve=max(0, _NEW_TOKENS - (longest_input - encoder.max_length)))
+    head, tail = encoder.chat.kept_ends(plain, reserve=max(0, NEW_TOKENS - (longest_input - encoder.max_length)))
     before = "\ufdd0" * frame.anchored + frame.before
     trim = {(True, True): ".strip()", (True, False): ".lstrip()", (False, True): ".rstrip()"}.get(frame.trims, "")
     parts = [before and literal(before), f"text{trim}", frame.after and literal(frame.after)]
@@ -57,7 +57,7 @@ def generation_code(encoder: Encoder, longest_input: int, plain: bool) -> str:
         tail=tail,
         stops=list(encoder.stop_ids),
         pad=encoder.tokenizer.pad_token_id,
-        new_tokens=max(1, min(_NEW_TOKENS, longest_input - head - tail)),
+        new_tokens=max(1, min(NEW_TOKENS, longest_input - head - tail)),
     )
 
 

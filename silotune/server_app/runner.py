@@ -34,7 +34,7 @@ from silotune.server_app.summary import summarise
 from silotune.server_app.tensorboard import round_log
 from silotune.strategies import DomainDPFedAvg, FedPower, FedSVD, FFALoRA, PowerDP, SiteFedAvg
 from silotune.training.adapter import load_calibration, load_weights, save_adapter
-from silotune.training.architecture import Weights
+from silotune.training.architecture import Architecture, Weights
 from silotune.training.identity import backbone_digest
 
 log = logging.getLogger(__name__)
@@ -49,6 +49,7 @@ def run_job(grid: Grid, setup: Setup, folder: RunFolder, resume: bool, records: 
             folder.write_report(completed)
             return completed
         checkpoint = Checkpoint.newest(folder.checkpoint, setup.weights, summary.rounds if summary else None)
+        checkpoint = checkpoint.for_text(Architecture.of(setup.job))
         kept = Records(None if manifest.simulated else records or folder.records)
         run = Run(grid, setup, folder, manifest, kept, checkpoint)
         if completed and completed.rounds == len(checkpoint.progress.history):

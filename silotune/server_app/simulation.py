@@ -5,7 +5,7 @@ import zlib
 from dataclasses import dataclass, field
 
 from silotune.data.canaries import planted_records
-from silotune.data.overlap import shared_records
+from silotune.data.overlap import shared_records, unseen
 from silotune.data.record import Record
 from silotune.errors import InputError
 from silotune.schema.audit import Canaries
@@ -29,6 +29,9 @@ class Simulation:
     """How many training records each set of sites has in common."""
     held_out: dict[str, list[Record]] = field(default_factory=dict)
     """By the job's own sites, also where they are pooled. A run never reads these; an evaluation does."""
+    unseen: dict[str, list[Record]] = field(default_factory=dict)
+    """The same, without the units that some site is known to train on. Only a `unit_pattern` shows that: with plain
+    ids, two sites may each have a patient 1."""
     records: list[Record] = field(default_factory=list)
     """All that the sites train on."""
 
@@ -50,10 +53,13 @@ def simulate(job: Job) -> Simulation:
         partitions = {job.only_site: partitions[job.only_site]}
     _check(job, partitions)
     simulation = Simulation(digests=digests, records=[each for part in partitions.values() for each in part.train])
+    derived = [name for name, part in partitions.items() if part.columns.unit_pattern]
     if not job.pooled:
-        derived = [name for name, part in partitions.items() if part.columns.unit_pattern]
         simulation.shared = shared_records({name: part.train for name, part in partitions.items()}, derived)
     simulation.held_out = {name: part.test for name, part in partitions.items() if part.test}
+    trained = [record for name in derived for record in partitions[name].train]
+    for name, records in simulation.held_out.items():
+        simulation.unseen[name] = unseen(records, trained) if name in derived else records
     held = {POOLED: partitions} if job.pooled else {name: {name: part} for name, part in partitions.items()}
     for name, parts in held.items():
         simulation.sites[name] = _site(job, name, parts)

@@ -32,11 +32,15 @@ def load_split_job(path: str | Path, data_root: str | Path | None = None, overri
     places = (Path(locate(document["model"], start)) for start in (root, path.parent))
     document["model"] = next((str(place.resolve()) for place in places if place.is_dir()), document["model"])
     job = SplitJob.model_validate(document)
-    if job.data.public and Path(job.data.public).resolve() in (
-        Path(f).resolve() for f in (job.data.train, job.data.test) if f
-    ):
-        raise InputError(f"{path}: `data.public` is sent to the server unprotected. Name a file with nobody's records.")
+    private = [Path(file) for file in (job.data.train, job.data.test, job.data.join and job.data.join.file) if file]
+    for key, fate in (("public", "is sent to the server unprotected"), ("supports", "can be read by the server")):
+        if (text := getattr(job.data, key)) and any(_same(Path(text), file) for file in private):
+            raise InputError(f"{path}: `data.{key}` {fate}. Name a file with nobody's records.")
     return job
+
+
+def _same(one: Path, other: Path) -> bool:
+    return one.samefile(other) if one.exists() and other.exists() else one.resolve() == other.resolve()
 
 
 def as_document(job: SplitJob) -> dict[str, Any]:

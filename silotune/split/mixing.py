@@ -38,7 +38,7 @@ def draw_mixture(defence: Defence, rows: int, stream: SecureStream) -> Mixture:
         weights = _between(stream, 0.5, 1.5, rows, 1, count)
         return Mixture(weights / weights.sum(2, keepdim=True), torch.ones(rows, 1))
     if defence.mixing == "dense":
-        matrix = _rotation(rows, count, defence.blinding, stream)
+        matrix = _rotation(rows, count, stream)
         return Mixture(matrix, matrix[:, :, 0])
     signs, positive = signed_weights(rows, count, defence.support_weight, stream)
     blinding = _blinding(positive, defence.blinding, stream)
@@ -65,11 +65,11 @@ def _blinding(positive: torch.Tensor, size: float, stream: SecureStream) -> torc
     # Each row's entries add up to less than 1 in size, so the sum with the identity has an inverse.
     stir *= 2 * size / stir.abs().sum(2, keepdim=True).clamp(min=1e-9)
     blinding = (torch.eye(count) + stir) / positive.sum(2)[:, None]
-    return _shuffled(blinding, stream)
+    return blinding.take_along_dim(_between(stream, 0, 1, rows, count, 1).argsort(1), dim=1)
 
 
-def _rotation(rows: int, count: int, size: float, stream: SecureStream) -> torch.Tensor:
-    """The product `B A` as an orthogonal matrix whose rows and columns sum to 1. At `size` 1 it is uniformly random.
+def _rotation(rows: int, count: int, stream: SecureStream) -> torch.Tensor:
+    """The product `B A`, drawn uniformly from the orthogonal matrices whose rows and columns sum to 1.
 
     B may be any invertible matrix, so the product can be drawn directly, and the key is the first row of its inverse.
     An orthogonal product gives the messages the mean and covariance of real hidden states, and has a key of length 1,
@@ -78,12 +78,8 @@ def _rotation(rows: int, count: int, size: float, stream: SecureStream) -> torch
     mean = torch.full((count, count), 1 / count, dtype=torch.float64)
     centring = torch.eye(count) - mean
     noise = stream.normal(rows * count**2).view(rows, count, count) / count**0.5
-    left, _, right = torch.linalg.svd(mean + centring @ ((1 - size) * torch.eye(count) + size * noise) @ centring)
-    return _shuffled(left @ right, stream)
-
-
-def _shuffled(matrices: torch.Tensor, stream: SecureStream) -> torch.Tensor:
-    return matrices.take_along_dim(_between(stream, 0, 1, *matrices.shape[:2], 1).argsort(1), dim=1)
+    left, _, right = torch.linalg.svd(mean + centring @ noise @ centring)
+    return left @ right
 
 
 def _between(stream: SecureStream, low: float, high: float, *shape: int) -> torch.Tensor:

@@ -31,7 +31,7 @@ def fault_in_release(training: StagedTraining, round_: int, sent: Weights, tenso
 
 
 def with_fitted_a(training: StagedTraining, weights: Weights, replies: Mapping[str, Weights]) -> Weights:
-    """The weights with the A on which the sites took their gradients. The median ignores one site that is far off."""
+    """The weights with the A on which the sites took their gradients. A median of three ignores one wild site."""
     if not needs_fitting(training.spec, training.architecture, weights):
         return weights
     names = a_matrices(training.architecture, weights)

@@ -121,7 +121,7 @@ def _built_in(setup: Setup) -> dict[str, _Change]:
         "alone": _Change("Each site trains by itself, with the job's privacy.", [_alone], "alone"),
         "alone-non-private": _Change("Each site trains by itself, with no privacy.", [_alone, _plain], "alone", plain),
         "pooled": _Change(
-            "All records in one place with no privacy, for as many steps and examples.",
+            "All records in one place with no privacy, and with the sites' batches put together.",
             [_alone, _plain, partial(_pooled, batch)],
             "pooled",
             plain,

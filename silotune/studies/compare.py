@@ -18,6 +18,7 @@ from silotune.server_app.setup import prepare
 from silotune.server_app.simulation import is_simulated
 from silotune.server_app.summary import today, versions
 from silotune.studies.arms import plan_arms
+from silotune.studies.evaluation import left_out
 from silotune.studies.statistics import tabulate
 from silotune.studies.trials import Outcome, Trials
 from silotune.training.cache import sharing_frozen_layers
@@ -66,7 +67,7 @@ def run_comparison(load: Callable[[Sequence[str]], Job], folder: Path) -> Compar
             arms=tabulate(plans, outcomes, metric, asked.target),
             scorers={key: model for trials in arms for key, model in trials.scorers.items()},
             audits=audits,
-            notes=notes + shared_lines(setup.shared_records),
+            notes=notes + left_out(setup.simulation) + shared_lines(setup.shared_records),
             versions=versions(),
             date=today(),
             claims=job.claims,

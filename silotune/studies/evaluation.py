@@ -26,6 +26,15 @@ def held_out(simulation: Simulation) -> dict[str, list[Record]]:
     return simulation.held_out
 
 
+def left_out(simulation: Simulation) -> list[str]:
+    """A note for each site that has held-out rows which a comparison does not score."""
+    return [
+        f"{count:,} held-out rows of {site} are not scored, because a site trains on their units."
+        for site, records in simulation.held_out.items()
+        if (count := len(records) - len(simulation.unseen[site]))
+    ]
+
+
 class Examiner:
     """Loads the job's scorers at once, so that one that will not load costs no work."""
 

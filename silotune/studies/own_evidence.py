@@ -77,14 +77,14 @@ def compare_here(subject: Subject, recipe: Recipe, folder: Path) -> OwnCompariso
     rounds = max(1, round(_TUNING_ROUNDS * alone.rounds))
     gentle = {"rounds": rounds, "training": alone.training.model_copy(update=rates)}
 
-    def fit(name: str, weights: Weights, how: Recipe) -> Weights:
+    def fit(name: str, weights: Weights, how: Recipe, trains_a: bool = True) -> Weights:
         watcher().comparing(f"Training '{name}'")
-        learner, steps = Learner(backbone, how, cache), how.training.local_steps
+        learner, steps = Learner(backbone, how, cache, trains_a=trains_a), how.training.local_steps
         batch = min(len(units), how.batch_size(holder.dataset.size))
         for number in range(1, how.rounds + 1):
             plan = PlainPlan(batch, steps, (how.seed,), (number - 1) * steps, plain.max_rows_per_unit)
             change = train(learner, weights, units, plan, number, subject.labels(holder))
-            weights = {key: value + change[key] for key, value in weights.items()}
+            weights = {key: value + change.get(key, 0) for key, value in weights.items()}
         (folder / name).mkdir(exist_ok=True)
         info = AdapterInfo(recipe=how, columns=load_info(subject.adapter).columns)
         save_adapter(folder / name, info, weights, architecture.source)
@@ -93,7 +93,9 @@ def compare_here(subject: Subject, recipe: Recipe, folder: Path) -> OwnCompariso
 
     start = initial_weights(architecture, recipe.seed)
     arms = {"base": start, "local": fit("local", start, alone), "federated": federated}
-    arms["tuned"] = fit("tuned", federated, alone.model_copy(update=gentle))
+    # A fitted A is so small in some layers that one step of Adam would undo it.
+    fitted = subject.recipe.stages is not None and subject.recipe.stages.fit_a
+    arms["tuned"] = fit("tuned", federated, alone.model_copy(update=gentle), trains_a=not fitted)
     watcher().comparing("Scoring")
     evaluator = Evaluator(Learner(backbone, alone, cache), scorers)
     measures = {name: evaluator.measure(weights, held_out) for name, weights in arms.items()}

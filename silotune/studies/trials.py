@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from silotune.client_app.embedded import embedded_sites
+from silotune.errors import InputError
 from silotune.eval.scores import Samples, resample
 from silotune.io.atomic import write_atomically
 from silotune.io.files import load_json, save_json
@@ -26,7 +27,7 @@ from silotune.server_app.setup import prepare
 from silotune.studies.arms import ArmPlan, alone_at
 from silotune.studies.audits.runner import run_audit, save_in_run
 from silotune.studies.audits.subject import of_simulation
-from silotune.studies.evaluation import Examiner, held_out
+from silotune.studies.evaluation import Examiner, held_out, left_out
 from silotune.tasks import head_task
 from silotune.tasks.measures import Measures
 from silotune.training.adapter import load_calibration, load_weights
@@ -55,7 +56,10 @@ class Trials:
         self._scored = arm.job.model_copy(update={"evaluation": arm.job.evaluation.also(metric)})
         self.scorers = self._scored.evaluation.scorers()
         Examiner(self._scored)
-        self._held_out = held_out(setup.simulation)
+        self._held_out = {site: setup.simulation.unseen[site] for site in held_out(setup.simulation)}
+        self._left_out = left_out(setup.simulation)
+        if empty := [site for site, records in self._held_out.items() if not records]:
+            raise InputError(f"Every held-out unit of '{empty[0]}' is trained on at some site. Hold out others.")
 
     def outcome(self, number: int, seeds: int) -> Outcome:
         folder = self._folder / f"seed-{number + 1}"
@@ -95,6 +99,7 @@ class Trials:
     def _digest(self, job: Job) -> str:
         settings = job.model_dump(mode="json", exclude={"compute", "tensorboard", "audit", "keep_rounds"})
         parts = [settings, self._scored.evaluation.model_dump(), self._digests]
+        parts += [self._left_out] if self._left_out else []
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def _score(self, folder: Path, runs: dict[str | None, RunFolder]) -> dict[str, dict[str, list[float | None]]]:

@@ -18,6 +18,8 @@ def save_merged(folder: Path, recipe: Recipe, weights: Weights) -> None:
     """In fp32: rounding the sum to bf16 would lose much of a small update."""
     architecture = Architecture.of(recipe)
     model = load_frozen(architecture, torch.float32)
+    if getattr(model, "is_quantized", False):
+        model = model.dequantize(dtype=torch.float32).requires_grad_(False)
     for name in architecture.adapted:
         module = model.get_submodule(name)
         change = torch.from_numpy(weights[f"{name}.lora_B.weight"] @ weights[f"{name}.lora_A.weight"])

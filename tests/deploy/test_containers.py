@@ -64,6 +64,13 @@ def test_a_file_is_mounted_alone_and_read_only_where_the_container_looks(folder,
     assert mounted(site, folder) == OWN | ({(target, source.format(root=folder.parent), True)} if target else set())
 
 
+def test_a_detoxify_checkpoint_comes_with_its_encoders_files(folder):
+    for name in ("toxic.ckpt", "config.json", "notes.csv"):
+        (folder.parent / name).touch()
+    found = mounted(site_with(scorer_paths={"detoxify": "../toxic.ckpt"}), folder) - OWN
+    assert {target for target, _, _ in found} == {"/toxic.ckpt", "/config.json"}
+
+
 def test_what_is_written_is_writable_wherever_it_is(folder):
     assert mounted(site_with(ledger="ledger.sqlite", adapters="adapters"), folder) == {("/work", ".", False)}
     assert mounted(site_with(log="../audit/log.jsonl", adapters="got"), folder) == OWN | {

@@ -5,7 +5,9 @@ import json
 import pytest
 import transformers
 
+import silotune
 from silotune.training import hub
+from tests import tiny
 from tests.exports import matrix, stock
 
 # Each family and each task at least once. The rest of the matrix runs with the release's tests.
@@ -70,3 +72,28 @@ def test_an_export_also_has_the_names_that_older_programs_read(name, older, tmp_
     assert words["chat_template"] == (merged / "chat_template.jinja").read_text()
     assert {key: config.get(key) for key in older} == older
     assert (words["tokenizer_class"], words.get("extra_special_tokens", {})) == ("PreTrainedTokenizerFast", {})
+
+
+@pytest.mark.parametrize("positions", [128, 384])
+def test_the_card_and_predict_agree_on_long_prompts_with_no_length_given(
+    positions, tmp_path, tmp_path_factory, monkeypatch
+):
+    hub.import_bitsandbytes()
+    monkeypatch.setitem(matrix.TASKS, "chat", matrix.CHAT | {"training": {"max_length": positions}})
+    base = tiny.save_model(tmp_path / "base", "qwen2", max_position_embeddings=positions)
+    texts = [" ".join(tiny.WORDS * 8)]
+    built = matrix.adapted(base, "chat", tmp_path, matrix.a_summary(tmp_path_factory.getbasetemp() / "summary"), texts)
+    assert stock.Card(built.merged, None).printed(texts) == [silotune.predict(built.adapter, texts)[0].text]
+
+
+def test_a_base_that_is_stored_in_four_bits_merges(tmp_path, tmp_path_factory):
+    hub.import_bitsandbytes()
+    small = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype="float32")
+    plain = tiny.save_model(tmp_path / "base", "llama")
+    transformers.AutoModelForCausalLM.from_pretrained(
+        plain, quantization_config=small, device_map="cpu"
+    ).save_pretrained(tmp_path / "small")
+    transformers.AutoTokenizer.from_pretrained(plain).save_pretrained(tmp_path / "small")
+    summary = matrix.a_summary(tmp_path_factory.getbasetemp() / "summary")
+    built = matrix.adapted(tmp_path / "small", "classification", tmp_path, summary, ["mild rash", "no pain today"])
+    assert stock.answers(built.merged, built.items)[0] == [pytest.approx(each, abs=0.02) for each in built.expected]

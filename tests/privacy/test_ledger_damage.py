@@ -116,8 +116,8 @@ def test_commits_that_fail_again_and_again_do_not_make_the_ledger_look_older_tha
     outbound, checked = OutboundLog(ledger, ledger.path.with_name("log")), ledger_checksums.checked_transaction
 
     @contextmanager
-    def with_no_room_to_commit(db, path):
-        with checked(db, path):
+    def with_no_room_to_commit(db, path, afresh):
+        with checked(db, path, afresh):
             yield
             if db.total_changes:
                 raise FullDiskError(path)
@@ -140,3 +140,23 @@ def test_another_process_may_add_charges_but_an_edit_in_place_is_found(ledger, m
         db.execute("UPDATE events SET steps = 0 WHERE round = 1")
     with pytest.raises(LedgerError, match="table of events does not match its checksum"):
         ledger.events("ward")
+
+
+def test_a_charge_does_not_rely_on_an_earlier_verification(ledger, monkeypatch):
+    with monkeypatch.context() as other_process:
+        other_process.setattr(ledger_checksums, "_known", {})
+        Budget(ledger, site(), spec(), RUN).charge(3, 1.0)
+    with closing(sqlite3.connect(ledger.path)) as db, db:
+        db.execute("UPDATE events SET steps = 1 WHERE round = 1")
+    with pytest.raises(LedgerError, match="table of events does not match its checksum"):
+        Budget(ledger, site(), spec(), RUN).charge(4, 1.0)
+
+
+def test_a_statement_that_changes_nothing_does_not_bless_a_damaged_row(ledger, monkeypatch):
+    monkeypatch.setattr(ledger_checksums, "_stamp", lambda _: (1,))
+    ledger.check()
+    with closing(sqlite3.connect(ledger.path)) as db, db:
+        db.execute("UPDATE populations SET renyi_order = renyi_order + 1")
+    ledger.lifetime("ward", site().populations["ward"])
+    with pytest.raises(LedgerError, match="table of populations does not match its checksum"):
+        ledger.check()

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 
+import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
@@ -13,6 +14,7 @@ import silotune
 from silotune.errors import FullDiskError
 from silotune.privacy.ledger import Ledger
 from silotune.server_app import folder as run_folder
+from silotune.server_app.checkpoint import Checkpoint
 from tests import jobs
 from tests.server_app.test_runs import PLAIN, StopAfter, charged
 
@@ -234,3 +236,27 @@ def test_divergence_names_the_learning_rate(stored, tmp_path, command, optimizer
     overrides = [part for each in (*rates, f"training.optimizer={optimizer}") for part in ("--set", each)]
     code, _, errors = command("run", stored.job, *overrides)
     assert (code, errors.count("\n"), "lower `training.learning_rate`" in errors) == (1, 1, True)
+
+
+def test_a_damaged_run_is_not_fetched(stored, tmp_path):
+    federation = silotune.Federation.create(tmp_path / "federation", "127.0.0.1:8443")
+    run = shutil.copytree(stored.finished, federation.run_folder("job"))
+    assert stored.is_right(federation.fetch("job", tmp_path / "sound"))
+    zero_the_end(run / WEIGHTS)
+    with pytest.raises(silotune.InputError, match="does not match its checksum"):
+        federation.fetch("job", tmp_path / "results")
+    assert not (tmp_path / "results").exists()
+
+
+def test_a_run_that_began_with_adapters_on_a_vision_tower_resumes(tmp_path, model_of):
+    class Stop(silotune.Watcher):
+        def finished_round(self, result):
+            raise KeyboardInterrupt
+
+    job = jobs.write_job(tmp_path, model_of("gemma3"), ["north"], 4, rounds=2, server={"optimizer": "adam"})
+    with pytest.raises(KeyboardInterrupt):
+        silotune.run(job, out=tmp_path / "run", watcher=Stop())
+    earlier = Checkpoint.load(tmp_path / "run" / LATEST)
+    earlier.weights["model.vision_tower.encoder.layers.0.mlp.fc1.lora_A.weight"] = np.ones((4, 16), "f")
+    earlier.save(tmp_path / "run" / LATEST)
+    assert silotune.run(job, out=tmp_path / "run", resume=True).summary.rounds == 2

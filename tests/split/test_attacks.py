@@ -73,7 +73,7 @@ def test_the_span_and_key_attacks_undo_mixguard_and_need_the_right_traffic(model
 
 
 def test_dense_mixing_with_secret_supports_hinders_only_the_plain_sip(model_of, tmp_path, plain_sip_trained):
-    chooser, defence = random.Random(1), {"mode": "mixguard", "mixing": "dense", "sources": 4, "blinding": 1.0}
+    chooser, defence = random.Random(1), {"mode": "mixguard", "mixing": "dense", "sources": 4}
     (tmp_path / "secret.txt").write_text("\n".join(sentence(chooser) for _ in range(300)))
     run = recorded(tmp_path, model_of("gpt2"), "classification", data={"supports": "secret.txt"}, **defence)
     # The server does not hold the supports, so the attacks must do without the file.

@@ -41,10 +41,10 @@ def test_signs_cancel_the_supports_and_the_key_decodes_a_linear_map(sources):
     assert len(set(mixture.key.argmin(1).tolist())) > 1
 
 
-@pytest.mark.parametrize(("sources", "blinding"), [(3, 1.0), (4, 1.0), (10, 0.2), (5, 0.0)])
-def test_dense_mixing_is_the_papers_rule_and_treats_every_source_alike(sources, blinding):
+@pytest.mark.parametrize("sources", [3, 4, 10])
+def test_dense_mixing_is_the_papers_rule_and_treats_every_source_alike(sources):
     stream, ones = SecureStream(bytes(32)), torch.ones(400, sources).double()
-    mixture = draw_mixture(Defence(mixing="dense", sources=sources, blinding=blinding), 400, stream)
+    mixture = draw_mixture(Defence(mixing="dense", sources=sources), 400, stream)
     matrix = mixture.matrix
     torch.testing.assert_close(matrix @ matrix.mT, torch.diag_embed(ones))
     torch.testing.assert_close(matrix.sum(2), ones)
@@ -52,17 +52,20 @@ def test_dense_mixing_is_the_papers_rule_and_treats_every_source_alike(sources, 
     b = matrix @ positive.inverse()
     torch.testing.assert_close(mixture.key, torch.linalg.solve(b.mT, signs))
     assert matrix.square().mean(0).flatten().tolist() == pytest.approx([1 / sources] * sources**2, abs=0.07)
-    strongest = float(matrix.amax(2).mean())
-    assert strongest < 0.9 if blinding == 1 else strongest > 0.95
+    assert float(matrix.amax(2).mean()) < 0.9
 
 
-@pytest.mark.parametrize(
-    ("keys", "words"),
-    [({"blinding": 0.5}, 'set mixing = "dense"'), ({"mixing": "dense", "sources": 2}, "`sources` to 3 or more")],
-)
-def test_a_mixture_that_cannot_work_is_refused(keys, words):
-    with pytest.raises(ValidationError, match=words):
-        Defence(**keys)
+def test_dense_mixing_of_two_texts_is_refused():
+    with pytest.raises(ValidationError, match="`sources` to 3 or more"):
+        Defence(mixing="dense", sources=2)
+
+
+@pytest.mark.parametrize("key", ["public", "supports"])
+def test_text_that_the_server_can_read_is_no_file_of_records(model_of, tmp_path, key):
+    path = write_job(tmp_path, model_of("gpt2"), defence={"mode": "mixguard"})
+    (tmp_path / "linked.txt").hardlink_to(load_split_job(path).data.train)
+    with pytest.raises(InputError, match=f"data.{key}.*nobody's records"):
+        load_split_job(path, overrides=[f"data.{key}=linked.txt"])
 
 
 def test_secret_supports_replace_the_public_text_everywhere_but_in_calibration(model_of, tmp_path):

@@ -1,5 +1,7 @@
 """Generation jobs that leave the optimizer to the rule, from the job file to the adapter."""
 
+import json
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -119,3 +121,30 @@ def test_a_comparison_of_strategies_leaves_the_fit_out_where_they_turn_a(tmp_pat
 
     arms, _ = plan_arms(prepare(load([])), load)
     assert {arm.name: arm.job.stages.fit_a for arm in arms} == {"job": True, "fedsvd": False}
+
+
+def test_a_job_that_starts_from_an_adapter_must_agree_with_it_about_the_fit(tmp_path, model_of, caplog):
+    job, minimal = write(tmp_path, model_of("llama"), patients=4, stages={})
+    for name, more in (("fitted", []), ("drawn", ["stages.fit_a=false"])):
+        silotune.run(job, out=tmp_path / name, overrides=[*minimal, "rounds=1", *more])
+    with pytest.raises(silotune.InputError, match="has no fitted A"):
+        silotune.plan(job, overrides=[*minimal, "start_from=drawn", "stages.fit_a=true"])
+    silotune.plan(job, overrides=[*minimal, "start_from=fitted", "stages.fit_a=true"])
+    assert "may undo" not in caplog.text
+    silotune.plan(job, overrides=[*minimal, "start_from=fitted"])
+    assert "may undo" in caplog.text
+
+
+def test_a_comparison_does_not_score_a_post_that_another_site_trains_on(tmp_path, model_of):
+    posts = {"north": "abc", "north-test": "xyz", "south": "xye", "south-test": "pq"}
+    for name, held in posts.items():
+        (tmp_path / f"{name}.csv").write_text("q,a\n" + "".join(f"post {post} at {name},mild\n" for post in held))
+    sites = "".join(f'{n} = {{train = "{n}.csv", test = "{n}-test.csv", epsilon = 3.0}}\n' for n in ("north", "south"))
+    (tmp_path / "job.toml").write_text(
+        f'model = "{model_of("llama")}"\ntask = "generation"\ncompare.arms = ["base"]\n'
+        f'data = {{prompt = "{{q}}", response = "{{a}}", unit = "q", unit_pattern = "post (.)"}}\n[sites]\n{sites}'
+    )
+    result = silotune.compare(tmp_path / "job.toml", out=tmp_path / "out")
+    assert "2 held-out rows of north are not scored, because a site trains on their units." in result.comparison.notes
+    scored = json.loads((tmp_path / "out/arms/base/seed-1/evaluation.json").read_text())["sites"]
+    assert (scored["north"]["rows"], scored["south"]["rows"]) == (1, 2)
