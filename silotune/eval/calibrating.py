@@ -138,7 +138,9 @@ def _threshold(counts: np.ndarray, bounds: np.ndarray, target: Calibrating) -> f
     scores = np.interp(np.linspace(0, len(bounds) - 1, 8 * len(bounds)), range(len(bounds)), bounds)
     false, true = (PchipInterpolator(bounds, [*side[::-1].cumsum()[::-1], 0.0])(scores) for side in counts)
     if target.sensitivity:
-        return float(scores[true >= target.sensitivity * true[0]][-1])
+        # A part of a case cannot be found, and stopping short of a whole one would miss the target on a small file.
+        cases = min(true[0], np.ceil(target.sensitivity * true[0] - 1e-9))
+        return float(scores[true >= cases - 1e-9][-1])
     reached = scores[(true >= 1) & (true >= (target.ppv or 0.0) * (true + false))]
     return float(reached[0]) if len(reached) else None
 

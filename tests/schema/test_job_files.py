@@ -183,7 +183,8 @@ MINIMAL = {"model": "m", "labels": ["a", "b"], "sites": {name: {"epsilon": 1.0} 
         ({"training": {"learning_rate": 0.003}}, False),
         ({"privacy": {"clip_norm": 1.0}}, False),
         ({"strategy": "fedpower"}, False),
-        ({"task": "generation", "labels": []}, False),
+        ({"task": "generation", "labels": []}, True),
+        ({"task": "generation", "labels": [], "training": {"learning_rate": 0.02}}, False),
         ({"stages": {}, "privacy": {"mechanism": "none"}}, False),
     ],
 )

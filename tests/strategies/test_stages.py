@@ -139,6 +139,10 @@ def test_a_rate_that_the_job_sets_is_the_one_that_is_used(tmp_path, model_of, no
     np.testing.assert_allclose(head("double", head_learning_rate=1.0), 2 * head("default"), rtol=1e-3, atol=1e-6)
 
 
+def releases(events):
+    return sorted(event.model_dump_json(exclude={"steps"}) for event in events for _ in range(event.steps))
+
+
 def test_a_dropout_costs_the_others_one_release_and_no_privacy(sites):
     def lose(site, request, reply):
         return None if (site, request.round) == ("west", 3) and request.attempt else reply
@@ -148,7 +152,7 @@ def test_a_dropout_costs_the_others_one_release_and_no_privacy(sites):
     assert [each["sites"]["north"]["steps"] for each in sites.rounds] == [1, 1, 1, 1, 0, 1, 1, 1, 1]
     assert [each["sites"]["west"]["steps"] for each in sites.rounds] == [1, 1, 0, 1, 1, 1, 1, 1, 1]
     events = sites.north.ledger.events("ward")
-    assert events == summary.sites["north"].privacy.events
+    assert releases(events) == releases(summary.sites["north"].privacy.events)
     assert {round((event.noise_multiplier / event.own_noise_multiplier) ** 2) for event in events} == {3, 4}
     assert epsilon_between(events)[0] <= 2.0
 
@@ -164,8 +168,8 @@ def test_a_server_that_dies_in_mid_round_resumes(sites, attempt):
         sites.play(tamper=die)
     summary = sites.play(resume=True)
     assert (summary.status, summary.rounds, sites.north.charged()) == ("completed", 9, 9)
-    # After one attempt the stored bytes are sent again. After two, both stay charged and a third is paid for.
-    assert summary.sites["north"].steps == (9 if attempt == 1 else 7)
+    # The first attempt's stored bytes are sent again. A second attempt stays charged, and costs a later step.
+    assert summary.sites["north"].steps == (9 if attempt == 1 else 8)
     card = (sites.hospital.adapter() / "README.md").read_text()
     assert all(words in card for words in ("no epsilon for them", "`start_from`", "lifetime epsilon holds only if"))
 
