@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from silotune.data.record import Example
 from silotune.schema.run import AdapterInfo
 from silotune.schema.settings import Compute
 from silotune.server_app.card import model_card
+from silotune.server_app.generation_code import NEW_TOKENS as DEFAULT_NEW_TOKENS
 from silotune.training.adapter import save_adapter
 from silotune.training.architecture import Architecture
 from silotune.training.backbone import load_backbone
@@ -191,7 +193,7 @@ def build(case, folder, summary):
     return adapted(base, case.task, folder, summary, items)
 
 
-def adapted(base, task, folder, summary, items, spread=0.2):
+def adapted(base, task, folder, summary, items, spread=0.2, new_tokens=NEW_TOKENS):
     changes = TASKS[task] | {"training": {"max_length": 48} | TASKS[task].get("training", {})}
     job = silotune.load_job(jobs.write_job(folder, str(base), ["north"], 1, **changes))
     architecture, chance = Architecture.of(job), np.random.default_rng(0)
@@ -202,7 +204,9 @@ def adapted(base, task, folder, summary, items, spread=0.2):
     info = AdapterInfo(recipe=job.recipe(), columns=input_columns(job.first_columns))
     (adapter := folder / "adapter").mkdir()
     save_adapter(adapter, info, weights)
-    (adapter / "README.md").write_text(model_card(job, summary))
+    # The length of an answer also decides where a long prompt is cut, so the card is written for the one that is used.
+    with mock.patch("silotune.server_app.generation_code.NEW_TOKENS", new_tokens or DEFAULT_NEW_TOKENS):
+        (adapter / "README.md").write_text(model_card(job, summary))
     return Built(adapter, silotune.export(adapter, folder / "merged", merged=True), items, info, weights)
 
 

@@ -14,11 +14,9 @@ SCORED = [40, 50, 60]
 
 
 class Card:
-    def __init__(self, folder, new_tokens=NEW_TOKENS):
+    def __init__(self, folder):
         code = re.search(r"```python\n(.*?)```", (Path(folder) / "README.md").read_text(), re.DOTALL)[1]
         code = re.sub(r'"(adapter|model)"', lambda _: repr(str(folder)), code)
-        if new_tokens:
-            code = re.sub(r"max_new_tokens=\d+", f"max_new_tokens={new_tokens}", code)
         parts = [ast.get_source_segment(code, each) for each in ast.parse(code).body]
         loaded = 1 + max(at for at, part in enumerate(parts) if "from_pretrained" in part)
         self.names, self.code = {}, "\n".join(parts[loaded:])

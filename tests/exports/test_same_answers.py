@@ -82,8 +82,9 @@ def test_the_card_and_predict_agree_on_long_prompts_with_no_length_given(
     monkeypatch.setitem(matrix.TASKS, "chat", matrix.CHAT | {"training": {"max_length": positions}})
     base = tiny.save_model(tmp_path / "base", "qwen2", max_position_embeddings=positions)
     texts = [" ".join(tiny.WORDS * 8)]
-    built = matrix.adapted(base, "chat", tmp_path, matrix.a_summary(tmp_path_factory.getbasetemp() / "summary"), texts)
-    assert stock.Card(built.merged, None).printed(texts) == [silotune.predict(built.adapter, texts)[0].text]
+    summary = matrix.a_summary(tmp_path_factory.getbasetemp() / "summary")
+    built = matrix.adapted(base, "chat", tmp_path, summary, texts, new_tokens=None)
+    assert stock.Card(built.merged).printed(texts) == [silotune.predict(built.adapter, texts)[0].text]
 
 
 def test_a_base_that_is_stored_in_four_bits_merges(tmp_path, tmp_path_factory):
