@@ -7,6 +7,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 import transformers
 
 import silotune
@@ -65,6 +66,9 @@ def template(text, *markers):
         words.save_pretrained(folder)
         model = transformers.AutoModelForCausalLM.from_pretrained(folder)
         model.resize_token_embeddings(len(words), mean_resizing=False)
+        # Resizing can copy old rows, and rounding would then choose between two tokens with equal scores.
+        for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+            layer.weight.data[len(words) - len(markers) :].normal_(0, 0.1, generator=torch.Generator().manual_seed(1))
         model.save_pretrained(folder)
 
     return change
