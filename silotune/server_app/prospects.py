@@ -17,6 +17,9 @@ from silotune.training.hardware import choose_device, choose_dtype
 TOO_NOISY = 0.1
 """docs/jobs.md has the runs from which this was judged."""
 
+_WEAKEST_GENERATION = 130.0
+"""About the strength of the arm `domain-budgets` in recipes/imhi.toml."""
+
 _TOKENS, _SECONDS_OF_TRIAL = 256, 0.2
 _SHARE_IN_PRODUCTS = 0.5
 """About this much of a step is matrix products."""
@@ -26,7 +29,7 @@ class Prospects(Strict):
     noise_over_signal: float | None
     """Over the whole run, in the head if there is one. The signal is that of units that all agree."""
     units_needed: int | None
-    """For that to be a tenth, at these budgets."""
+    """For that to be a tenth, at these budgets. With a fitted A, to match the weakest job that is known to learn."""
     seconds_a_round: float
     """Roughly, on this machine, for a round that trains the model at the largest site, were every text full length."""
     seconds_to_read: float
@@ -36,7 +39,14 @@ class Prospects(Strict):
 def prospects(setup: Setup) -> Prospects:
     spec, architecture = setup.spec, Architecture.of(setup.job)
     sizes = {name: site.datasets[spec.dataset].size for name, site in setup.simulation.sites.items()}
-    noise = _noise_over_signal(setup, architecture, sizes)
+    strength, noise, shortfall = _strength(setup, sizes), None, None
+    if strength and spec.stages and spec.stages.fit_a:
+        # The harm that noise does to a fitted adapter does not grow with its size.
+        shortfall = _WEAKEST_GENERATION / strength
+    elif strength:
+        head = sum(math.prod(slot.shape) for slot in architecture.slots if slot.kind == "head")
+        noise = math.sqrt(head or architecture.size) / strength
+        shortfall = noise / TOO_NOISY
     weights = {name: math.prod(architecture.features(name)) for name in architecture.linears}
     lowest = 0 if architecture.full else min(architecture.adapted.values(), default=architecture.depth)
     trained = sum(count for name, count in weights.items() if architecture.linears[name] >= lowest)
@@ -49,7 +59,7 @@ def prospects(setup: Setup) -> Prospects:
         units = 0
     return Prospects(
         noise_over_signal=noise,
-        units_needed=math.ceil(sum(sizes.values()) * noise / TOO_NOISY) if noise else None,
+        units_needed=math.ceil(sum(sizes.values()) * shortfall) if shortfall else None,
         seconds_a_round=units * (3 if architecture.full else 2) * trained * a_weight,
         seconds_to_read=max(sizes.values()) * sum(weights.values()) * a_weight,
     )
@@ -65,7 +75,12 @@ def in_words(found: Prospects, setup: Setup) -> tuple[list[str], list[str]]:
         f"text of {length:,} tokens a unit, and shorter texts take less."
     ]
     if found.noise_over_signal is None:
-        return notes, []
+        held = sum(site.datasets[setup.spec.dataset].size for site in setup.simulation.sites.values())
+        weak = (
+            "This job has more noise for its size than any generation job that is known to learn, so it may learn "
+            f"little. It would take about {found.units_needed or 0:,} units in all, or larger budgets."
+        )
+        return notes, [weak] if (found.units_needed or 0) > held else []
     noise = (
         f"Over the whole run, the noise is {found.noise_over_signal:.1%} of the most signal that the data could give."
     )
@@ -77,16 +92,13 @@ def in_words(found: Prospects, setup: Setup) -> tuple[list[str], list[str]]:
     ]
 
 
-def _noise_over_signal(setup: Setup, architecture: Architecture, sizes: dict[str, int]) -> float | None:
+def _strength(setup: Setup, sizes: dict[str, int]) -> float | None:
+    """The most signal of the whole run, over the noise in one weight."""
     spec, accounts = setup.spec, {name: each for name, each in setup.accounts.items() if each}
     if not accounts or mechanism_of(spec).trusts_server:
         return None
-    if spec.stages and spec.stages.fit_a:
-        # The harm that noise does to a fitted adapter does not grow with its size, so this measure would misjudge it.
-        return None
     whole = {name: Contributor(sizes[name], (), _as_one_release(account, setup)) for name, account in accounts.items()}
-    head = sum(math.prod(slot.shape) for slot in architecture.slots if slot.kind == "head")
-    return math.sqrt(head or architecture.size) / float(Strength.of(spec, whole).ratio[-1])
+    return float(Strength.of(spec, whole).ratio[-1])
 
 
 def _as_one_release(account: Account, setup: Setup) -> Event:

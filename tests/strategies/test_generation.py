@@ -76,9 +76,16 @@ def test_the_baseline_without_privacy_takes_the_usual_local_steps():
     assert (baseline.stages, baseline.rounds, baseline.training) == (None, plain.rounds, plain.training)
 
 
-def test_a_minimal_job_learns_and_is_not_warned_off(tmp_path, model_of):
+def test_the_plan_warns_of_a_job_that_is_weaker_than_any_known_to_learn(tmp_path, model_of):
+    job, minimal = write(tmp_path, model_of("qwen2"), patients=10, **SHARED)
+    for size, warned in ((20, True), (2000, False)):
+        sizes = [f"sites.{name}.size={size}" for name in jobs.SITES]
+        warnings = silotune.plan(job, overrides=[*minimal, *sizes]).warnings
+        assert any("may learn little" in each for each in warnings) == warned
+
+
+def test_a_minimal_job_learns(tmp_path, model_of):
     job, minimal = write(tmp_path, model_of("qwen2"), patients=60, **SHARED)
-    assert not [each for each in silotune.plan(job, overrides=minimal).warnings if "too few patients" in each]
     north = silotune.run(job, out=tmp_path / "run", overrides=minimal).summary.sites["north"]
     assert north.metrics.loss < north.initial_metrics.loss - 0.7
 
