@@ -1,7 +1,7 @@
 """All that a run needs to go on, in one file with its checksum, so that replacing it is atomic."""
 
 import logging
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import safetensors.numpy
@@ -49,8 +49,11 @@ class Checkpoint:
     def for_text(self, architecture: Architecture) -> "Checkpoint":
         """Earlier releases also adapted the vision tower of a model that has one, which changes no answer."""
         idle = tuple(name for name in self.weights if not architecture.reads_text(name))
-        kept = ({k: v for k, v in getattr(self, group).items() if not k.endswith(idle)} for group in _GROUPS)
-        return replace(self, **dict(zip(_GROUPS, kept, strict=True)))
+        weights, best, server = (
+            {name: value for name, value in group.items() if not name.endswith(idle)}
+            for group in (self.weights, self.best, self.server)
+        )
+        return Checkpoint(weights, best, server, self.progress)
 
     @staticmethod
     def load(path: Path) -> "Checkpoint":

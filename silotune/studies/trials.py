@@ -98,8 +98,7 @@ class Trials:
 
     def _digest(self, job: Job) -> str:
         settings = job.model_dump(mode="json", exclude={"compute", "tensorboard", "audit", "keep_rounds"})
-        parts = [settings, self._scored.evaluation.model_dump(), self._digests]
-        parts += [self._left_out] if self._left_out else []
+        parts = [settings, self._scored.evaluation.model_dump(), self._digests, *self._left_out]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def _score(self, folder: Path, runs: dict[str | None, RunFolder]) -> dict[str, dict[str, list[float | None]]]:
