@@ -44,6 +44,7 @@ def decide(page, purpose, button, reason):
     press(page, button)
 
 
+@pytest.mark.faults
 def test_from_a_request_to_a_printed_record(tmp_path, model_of):
     url = f"http://127.0.0.1:{free_port()}"
     with Cluster(tmp_path, model_of("bert")) as cluster, chromium() as browser:

@@ -206,7 +206,7 @@ def test_the_adapters_get_a_share_only_where_sizes_and_budgets_can_pay_for_it(tm
     declared = {name: {"size": size, "epsilon": epsilon} for name in jobs.SITES}
     plan = silotune.plan(write(tmp_path, model_of("bert"), SHARED, site=declared))
     assert (plan.stages["adapters"].budget_share if "adapters" in plan.stages else 0) == share
-    assert ("too little" in " ".join(plan.notes)) == (share == 0)
+    assert ("too small" in " ".join(plan.notes)) == (share == 0)
 
 
 def test_a_step_that_ruins_the_model_is_taken_back_and_later_ones_are_shorter(tmp_path, model_of):

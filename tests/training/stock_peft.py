@@ -19,7 +19,7 @@ for case in json.loads(Path(sys.argv[1]).read_text()):
     for placeholder, text in case["texts"].items():
         code = code.replace(placeholder, text)
     with torch.no_grad():
-        exec(code.replace("max_new_tokens=200", "max_new_tokens=12"), names)
+        exec(re.sub(r"max_new_tokens=\d+", "max_new_tokens=12", code), names)
 
 assert not any(name.startswith("silotune") for name in sys.modules)
 Path(sys.argv[2]).write_text(json.dumps(results))
