@@ -95,7 +95,7 @@ def large(data_root: Path) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as model:
         _apart(_write_large_model, model)
         sites = ["sites.irf=", "sites.multiwd=", "sites.dreaddit.test=", "sites.dreaddit.max_train_units=3"]
-        steps = ["rounds=1", "training.local_steps=1", "training.batch_size=3"]
+        steps = ["privacy.mechanism=dp-sgd", "rounds=1", "training.local_steps=1", "training.batch_size=3"]
         figures = run("imhi.toml", data_root, [f"model={model}", "lora.layers=", *sites, *steps])
     print(f"1.7B weights, one private round: {figures['peak_bytes'] / 1e9:.1f} GB at most, {figures['seconds']:.0f} s")
     print(f"  {figures['bytes_per_site_and_round'] / 1e6:.0f} MB a site and round, there and back")
