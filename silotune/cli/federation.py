@@ -1,5 +1,6 @@
 """`silotune federation`."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -26,7 +27,9 @@ _HERE, _FEW_DAYS = Path(), 30
 def init(
     folder: NewFolder,
     address: Annotated[str, typer.Option(help="Where hospitals will reach the gateway, as host:port.")],
-    listen: Annotated[str | None, typer.Option(help="Where it listens. Default: that port, on all addresses.")] = None,
+    listen: Annotated[
+        str | None, typer.Option(help="Where it listens. Default: all addresses, unless --address is loopback.")
+    ] = None,
     control_port: Annotated[int, typer.Option(help="The SuperLink's port, on 127.0.0.1 alone.")] = 8000,
 ) -> None:
     """Make the CA, certificates, connection settings and compose file in FOLDER."""
@@ -109,6 +112,7 @@ def ask(
     from silotune.cli.terminal import print_table
     from silotune.schema.spec import SHORT
 
+    print("Asking the sites. A site that is busy, or has yet to load the model, may take minutes.", file=sys.stderr)
     answers = silotune.Federation(folder).ask(job, data_root=data_root, overrides=overrides or ())
     if as_json:
         print(answers.model_dump_json(indent=2))

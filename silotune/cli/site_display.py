@@ -7,8 +7,8 @@ from pathlib import Path
 from silotune.cli.terminal import print_table
 from silotune.deploy.spending import lifetime_meaning
 from silotune.privacy.statement import condition
-from silotune.report.findings import ARMS
-from silotune.report.tables import number, ranged, score_table, title
+from silotune.report.findings import findings_in_use, lead_in_words
+from silotune.report.tables import number, score_table
 from silotune.schema.evidence import Sent
 from silotune.schema.review import RunCost, Statement
 from silotune.schema.spec import SHORT
@@ -50,10 +50,8 @@ def show_ledger(found: Statement, entries: Sequence[Sent], head: str, *, last: i
 def show_own_comparison(result: OwnComparison, folder: Path) -> None:
     table = score_table("", {name: arm.metrics for name, arm in result.arms.items()}, result.scorers)
     print_table(["Model", *table.header[1:]], table.rows)
-    for name, arm in result.arms.items():
-        if arm.federated_is:
-            lead = ranged(arm.federated_minus_this, "+.3f")
-            print(f"The joint model against {ARMS[name]}: {title(result.metric)} {lead}, {arm.federated_is}.")
+    print("The joint model is the one called `federated`.")
+    print(*filter(None, (lead_in_words(result, name) for name in result.arms)), *findings_in_use(result), sep="\n")
     print(f"The figures, and the `local` and `tuned` models, carry no guarantee. Keep them here: {folder}")
 
 

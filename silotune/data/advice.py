@@ -36,7 +36,11 @@ def shared_keys(joined: Joined) -> str:
 def unpinned(tables: Sequence[Table]) -> list[str]:
     """For a site, whose guarantee needs every row to be read the same whatever the others hold."""
     keys = ", ".join(dict.fromkeys(f"`{key}`" for table in tables for key in table.detected))
-    return [f"Set {keys}. Until then, one patient's row can change how the others are read."] if keys else []
+    said = (
+        f"Set {keys} for this data set in the site file. Until then that is guessed from the content, so one patient's "
+        "row can change how the others are read. `silotune check FILE` shows what is guessed."
+    )
+    return [said] if keys else []
 
 
 def summarise(table: Table, faults: Sequence[Fault]) -> str:

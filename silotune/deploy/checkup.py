@@ -107,6 +107,8 @@ def _data(site: Site, folder: Path, name: str) -> _Said:
         units.append({record.unit for record in found.records})
         text = f"{file} has {len(found.records):,} usable rows, of {len(units[-1]):,} units."
         yield ("ok", text) if found.records else ("problem", f"{text} Check the columns and filters.")
+        if joined := table.joined:
+            yield "ok", f"{joined.matched:,} rows have a match in {joined.file}, and {joined.unmatched:,} have none."
         if found.problems:
             yield "warning", f"{len(found.problems):,} rows count as zero. The first: {found.problems[0]}"
     if not 0.5 * dataset.size <= len(units[0]) <= 2 * dataset.size:

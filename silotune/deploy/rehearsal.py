@@ -45,10 +45,10 @@ def rehearse(spec: JobSpec, site: Site, folder: Path) -> Rehearsal:
             findings={"Rows": _UNREADABLE}, concerns=[_UNREADABLE] * charged, details=[one_line(str(error))]
         )
     records, units = found.records, len({record.unit for record in found.records})
-    rows = len(records) + len(found.faults)
+    rows, unit = len(records) + len(found.faults), site.populations[dataset.population].unit
     findings = {
         "Rows": f"{len(records):,} of {rows:,} are usable.",
-        "Size": f"There are {units:,} units with a usable row, and {dataset.size:,} are declared.",
+        "Size": f"There are {units:,} {unit}s with a usable row, and {dataset.size:,} are declared.",
     }
     said, concerns, details = _labels(spec, columns, found)
     findings |= {"Labels": said} if said else {}

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from functools import cache
 
+from silotune.data.cells import listed
+from silotune.data.readers.join import is_joined
 from silotune.deploy.outline import outline
 from silotune.errors import RefusalError
 from silotune.privacy.accounting import Lifetime
@@ -19,7 +21,7 @@ from silotune.privacy.statement import why_this_share
 from silotune.schema.base import one_line
 from silotune.schema.messages import Event
 from silotune.schema.review import COST, REFUSED, WHY, Cost, JobRequest
-from silotune.schema.site import Site
+from silotune.schema.site import Dataset, Site
 from silotune.schema.spec import JobSpec
 
 _MOST_OF_THE_REST = 0.5
@@ -103,16 +105,17 @@ class Reviewer:
             accounts = (account(spec, schedule, lifetime, []) for schedule in schedules)
             weakest = max(accounts, key=lambda each: each.epsilon_if_all_collude or 0)
             said, cost = self._cost(spec, standing, schedules)
-        stated = mechanism.guarantee(spec.privacy, dataset.unit_name, spec.budgets[site.name], weakest)
+        unit, column = site.populations[dataset.population].unit, dataset.unit_name
+        named = column if column in ("row", unit) else f"{unit} (as named by {column})"
+        stated = mechanism.guarantee(spec.privacy, named, spec.budgets[site.name], weakest)
         trusted = mechanism.explain(stated).trusted_at_site
         if mechanism.isolates_rows and site.policy.arithmetic == "batched":
             trusted += (
                 " But `arithmetic` is `batched`, so the server is trusted not to send weights that magnify "
                 "rounding errors."
             )
-        unit = site.populations[dataset.population].unit
         terms = {
-            "Data set": f"{spec.dataset}, of the population {dataset.population}",
+            "Data set": f"{spec.dataset}, of the population {dataset.population}. {_read_from(dataset)}",
             "Training": _training(spec, spec.batch_size(dataset.size), shares[-1], f"{unit}s"),
             "Guarantee": stated.statement,
             "Meaning": mechanism.meaning(stated, unit),
@@ -120,6 +123,16 @@ class Reviewer:
             "Leaves": _leaves(spec, site),
         }
         return terms | said, cost
+
+
+def _read_from(dataset: Dataset) -> str:
+    """From the site file alone. Its own filters are left out, since they may name patients."""
+    said, join = f"It is read from {dataset.train}.", dataset.join
+    if join and is_joined(dataset.label or "") and "." not in (dataset.label or ""):
+        wanted = " and ".join(f"{column} {listed(values, 5)}" for column, values in join.filter.items())
+        row = f"a row with {wanted}" if wanted else "any row"
+        return f"{said} The label says whether {join.file} has {row} for the same {' and '.join(join.on)}."
+    return f"{said} The label is the column {dataset.label}." if dataset.label else said
 
 
 def _leaves(spec: JobSpec, site: Site) -> str:
@@ -130,9 +143,9 @@ def _leaves(spec: JobSpec, site: Site) -> str:
     if spec.statistics:
         return f"One list of noisy counts, {update}: of the labels, the usable rows and the texts' lengths."
     scores = _SCORES[score_policy(spec, site)].format(spec.evaluations)
-    public = (
-        " The first also holds values that come from the base model alone, and from no record." if spec.stages else ""
-    )
+    public = " With the first go some values that are computed from the base model alone." if spec.stages else ""
+    if spec.stages and spec.stages.calibration_share:
+        public += " The last is a set of noisy counts, from which the server calibrates the model's risks."
     noisy = "A noisy" if mechanism_of(spec).clips_units else "An"
     return f"{noisy} update to the model in each of {spec.site_rounds} rounds, {update}.{public}{scores}"
 
@@ -145,5 +158,7 @@ def _training(spec: JobSpec, batch: int, largest_share: float | None, unit: str)
     if largest_share in (None, 1):
         steps = spec.site_rounds * spec.training.local_steps
         return f"{trained[spec.training.mode]}, in {steps:,} steps on about {batch:,} {unit} each."
-    adapters = f", and then perhaps {lora} on about {batch:,} a step" if largest_share else ""
-    return f"{head}, on all {unit}{adapters}. There are {spec.rounds:,} steps in all."
+    adapters = f" If the sites have enough {unit} between them, so are {lora}, on about {batch:,} {unit} a step."
+    return (
+        f"{head} is trained on all {unit}.{adapters if largest_share else ''} There are {spec.rounds:,} steps in all."
+    )

@@ -91,7 +91,7 @@ def lifetime_meaning(lifetime: Lifetime) -> str:
         return ""
     said = odds(lifetime.epsilon, lifetime.delta, taking_part(lifetime.unit), "Once all of it is spent, someone")
     if lifetime.epsilon > _RULES_OUT_LITTLE:
-        said += " That rules out little, so the lifetime is a last limit, and each job should cost far less."
+        said += " That is weak protection, so treat it as a ceiling, and keep each job's epsilon far below it."
     return f"{said} All of this rests on the conditions below." if lifetime.conditions else said
 
 

@@ -29,8 +29,10 @@ def enrol(
     names, timeout = list(spec.budgets), spec.server.timeout
     if not roster.wait_for(grid, names, len(names), min(timeout, 5.0)):
         waiting(f"Waiting for {_absent(grid, roster, names)} to connect.")
-        if not roster.wait_for(grid, names, len(names), min(timeout, _TO_RETURN) if known else timeout) and not known:
-            raise RunError(f"{_absent(grid, roster, names)} did not connect in {timeout:g} s. Start their nodes.")
+        if known:
+            roster.wait_for(grid, names, len(names), min(timeout, _TO_RETURN))
+        else:
+            _await_late_sites(grid, roster, request)
 
     members: dict[str, Enrolled] = {}
     deadline, pause = time.monotonic() + timeout, _FIRST_PAUSE
@@ -93,6 +95,18 @@ def exposed(spec: JobSpec, members: Mapping[str, Enrolled]) -> list[str]:
         return []
     sizes, labels = ({name: getattr(each, key) for name, each in members.items()} for key in ("size", "labels"))
     return not_hidden(spec, sizes, labels, [name for name, each in members.items() if each.evaluates])
+
+
+def _await_late_sites(grid: Grid, roster: Roster, request: Request) -> None:
+    """The others are asked meanwhile, so that they can already decide. They are asked again once all are there."""
+    names, timeout = list(request.spec.budgets), request.spec.server.timeout
+    deadline, asked = time.monotonic() + timeout, set[str]()
+    while not roster.wait_for(grid, names, len(names), _FIRST_PAUSE):
+        if time.monotonic() >= deadline:
+            raise RunError(f"{_absent(grid, roster, names)} did not connect in {timeout:g} s. Start their nodes.")
+        if arrived := roster.online(grid) - asked:
+            roster.query(grid, request, sorted(arrived))
+            asked |= arrived
 
 
 def _absent(grid: Grid, roster: Roster, names: list[str]) -> str:

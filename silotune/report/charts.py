@@ -70,14 +70,14 @@ def lines(
     return chart
 
 
-def left_over_time(points: Sequence[tuple[datetime, float]]) -> Chart:
+def left_over_time(points: Sequence[tuple[datetime, float]], now: datetime) -> Chart:
     """What was left of a budget after each run, by when the run began."""
     from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
     from matplotlib.ticker import PercentFormatter
 
     chart, first, last = Chart("What is left of the budget, over time"), points[0][0], points[-1][0]
     margin = max((last - first) / 20, timedelta(minutes=30))
-    times, left = zip((first - margin, 1.0), *points, (last + margin, points[-1][1]), strict=True)
+    times, left = zip((first - margin, 1.0), *points, (max(last, min(last + margin, now)), points[-1][1]), strict=True)
     with _axes(chart, 2.2) as axes:
         axes.step(times, left, where="post", color=_COLOURS[0])
         axes.fill_between(times, left, step="post", color=_COLOURS[0], alpha=0.15, linewidth=0)

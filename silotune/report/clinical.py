@@ -26,7 +26,9 @@ def calibration_lines(calibration: Calibration | None) -> list[str]:
             "trained on those units."
         )
     aim = f"a sensitivity of {target.sensitivity:g}" if target.sensitivity else f"a PPV of {target.ppv or 0:g}"
-    chosen = [f"{printable(label)!r} from {least:.3g}" for label, least in calibration.thresholds.items()]
+    chosen = [
+        f"{printable(label)!r} at a risk of {least:.3g} or more" for label, least in calibration.thresholds.items()
+    ]
     if chosen:
         more = f", and {len(chosen) - 5:,} more in calibration.json" if len(chosen) > 5 else ""
         lines.append(f"For {aim}, the model gives the label {', '.join(chosen[:5])}{more}.")

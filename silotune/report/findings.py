@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 from silotune.report.tables import Table, ranged, title
 from silotune.schema.audit import Audit, Rate
-from silotune.schema.metrics import signed
+from silotune.schema.metrics import Metric, Scores, signed
 from silotune.schema.study import Estimate, OwnComparison
 
-ARMS = {
+_ARMS = {
     "base": "the untrained model",
     "local": "a model trained only here, with no privacy",
     "tuned": "the joint model tuned further here, with no privacy",
@@ -27,8 +27,35 @@ def own_findings(result: OwnComparison) -> list[str]:
         if verdict := result.arms[name].federated_is:
             both = scores["federated"], scores[name]
             figures = "" if None in both else f": {title(result.metric)} {both[0]:.3f} against {both[1]:.3f}"
-            lines.append(f"The joint model {_VERDICTS[verdict]} {ARMS[name]}{figures}.")
+            lines.append(f"The joint model {_VERDICTS[verdict]} {_ARMS[name]}{figures}.")
+    return lines + findings_in_use(result)
+
+
+def findings_in_use(result: OwnComparison) -> list[str]:
+    """How the joint model's threshold and risks hold on the site's own records."""
+    lines, used, joint = [], result.at_threshold, result.arms["federated"].metrics
+    if used and used.sensitivity is not None:
+        right = "" if used.ppv is None else f", and {_share(used, 'ppv')} of the records that it flags are true cases"
+        lines.append(
+            "That comparison leaves out the joint model's threshold. At the threshold, which predictions use, it finds "
+            f"{_share(used, 'sensitivity')} of the true cases{right}."
+        )
+    if joint.mean_risk is not None and joint.prevalence is not None:
+        lines.append(f"Its mean risk is {joint.mean_risk:.1%}, and the true rate here is {joint.prevalence:.1%}.")
     return lines
+
+
+def _share(scores: Scores, metric: Metric) -> str:
+    said, interval = f"{scores.measured()[metric]:.0%}", scores.intervals.get(metric)
+    return f"{said} (probably {interval[0]:.0%} to {interval[1]:.0%})" if interval else said
+
+
+def lead_in_words(result: OwnComparison, name: str) -> str:
+    arm = result.arms[name]
+    if not arm.federated_is:
+        return ""
+    lead = ranged(arm.federated_minus_this, "+.3f")
+    return f"The joint model {_VERDICTS[arm.federated_is]} {_ARMS[name]}: {title(result.metric)} {lead}."
 
 
 def own_comparison_table(result: OwnComparison) -> Table:
@@ -36,9 +63,11 @@ def own_comparison_table(result: OwnComparison) -> Table:
     for name, arm in result.arms.items():
         value, (low, high) = arm.metrics.measured().get(metric), arm.metrics.intervals.get(metric, (None, None))
         score = ranged(None if value is None else Estimate(value=value, low=low, high=high))
-        rows.append([ARMS.get(name, "the joint model").capitalize(), score, ranged(arm.federated_minus_this, "+.3f")])
+        rows.append([_ARMS.get(name, "the joint model").capitalize(), score, ranged(arm.federated_minus_this, "+.3f")])
     better = "Higher" if signed(1, metric) > 0 else "Lower"
     note = f"{better} is better. Brackets hold the range in which the true value lies, with 95% confidence."
+    if metric == "macro_f1":
+        note = f"Macro-F1 runs from 0 to 1, and counts missed cases and false alarms for every label alike. {note}"
     return Table("", ["Model", title(metric), "The joint model minus this one"], rows, note)
 
 

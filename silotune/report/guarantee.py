@@ -39,7 +39,7 @@ def guarantee_section(summary: Summary, title: str = "The guarantee in full") ->
         ("How strongly", words.method),
         ("No run's guarantee covers", _NEVER_COVERED),
     ]
-    header = ["Site", "Unit", "Epsilon", "Delta", "The best guess is right", "Budget used"]
+    header = ["Site", "Unit", "Epsilon", "Delta", "The best guess is right", "Job's budget used"]
     rows = [[name, *_bound(each)] for name, each in sites.items()]
     note = "The guess is whether one unit took part. The guesser knows everything else, and starts at even odds."
     if first.dishonest_sites:

@@ -111,7 +111,7 @@ def _progress(summary: Summary, history: Sequence[Round]) -> list[Section]:
     if retired := [f"{name} in round {at}" for name, site in summary.sites.items() if (at := site.retired_in_round)]:
         facts.append(("Retired", f"These sites spent their budgets early: {', '.join(retired)}."))
     budget = (
-        [charts.lines("Share of each site's budget used", used, note, events=[*lowered], shares=True)] if used else []
+        [charts.lines("Share of this job's budget used", used, note, events=[*lowered], shares=True)] if used else []
     )
     return [Section("Learning", charts=curves), Section("Budget", facts, budget)]
 

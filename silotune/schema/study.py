@@ -119,3 +119,5 @@ class OwnComparison(Strict):
     metric: Metric
     arms: dict[str, OwnArm]
     scorers: dict[str, str]
+    at_threshold: Scores | None = added(None)
+    """The joint model as `predict` uses it, if it has a threshold. The arms are compared without one."""

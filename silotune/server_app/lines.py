@@ -38,7 +38,7 @@ def headline(scores: Scores) -> str:
 def site_state(site: SiteRound) -> str:
     parts = [headline(site.metrics)] if site.metrics else []
     if site.budget_used is not None:
-        parts.append(f"{site.budget_used:.0%} of the budget used")
+        parts.append(f"{site.budget_used:.0%} of the job's budget used")
     if site.dropped:
         parts.append("dropped")
     return ", ".join(parts) or f"{site.steps} steps"

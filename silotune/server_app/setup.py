@@ -56,7 +56,7 @@ class Setup:
         if self.simulation.sites or not job.cuts_texts:
             said = ruler.said(self.simulation.records)
         else:
-            said = f"Texts are cut at {ruler.limit:,} tokens. Each site's own log says how many of its texts that is."
+            said = f"Any text over {ruler.limit:,} tokens is cut. Each site's trial says whether it has such texts."
         whole = job.traits.pools and not job.label_words
         fix = 'Set training.keep = "all" to read them whole.' if whole else "Raise `training.max_length` to read more."
         return [f"{said} {fix}"] if said else []

@@ -99,9 +99,13 @@ def compare_here(subject: Subject, recipe: Recipe, folder: Path) -> OwnCompariso
     watcher().comparing("Scoring")
     evaluator = Evaluator(Learner(backbone, alone, cache), scorers)
     measures = {name: evaluator.measure(weights, held_out) for name, weights in arms.items()}
+    at_threshold = None
     if calibration := load_calibration(subject.adapter):
         calibrated = Evaluator(evaluator.learner, scorers, None, calibration.without_thresholds())
         measures["federated"] = calibrated.measure(federated, held_out)
+        if calibration.thresholds:
+            as_used = Evaluator(evaluator.learner, scorers, None, calibration)
+            at_threshold = score(as_used.measure(federated, held_out), holder.name)
     if not recipe.traits.generates and not recipe.label_words:
         measures["base"] = head_task(recipe).baseline(measures["base"])
     metric = recipe.traits.metrics[0]
@@ -114,6 +118,8 @@ def compare_here(subject: Subject, recipe: Recipe, folder: Path) -> OwnCompariso
             federated_minus_this=lead,
             federated_is=verdict(lead, metric) if lead else None,
         )
-    result = OwnComparison(site=holder.name, metric=metric, arms=found, scorers=recipe.evaluation.scorers())
+    result = OwnComparison(
+        site=holder.name, metric=metric, arms=found, scorers=recipe.evaluation.scorers(), at_threshold=at_threshold
+    )
     save_json(folder / RESULT, result)
     return result

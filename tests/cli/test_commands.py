@@ -30,7 +30,7 @@ def test_plan_run_predict_export(command, job, tmp_path):
 
     code, out, err = command("run", job)
     assert (code, err) == (0, "")
-    assert "% of the budget used" in out
+    assert "% of the job's budget used" in out
     assert "majority" in out
     assert out.endswith(f"Adapter: {tmp_path}/runs/job/adapter\n")
     assert command("run", job)[1].endswith("runs/job-2/adapter\n")
@@ -147,7 +147,7 @@ def test_a_terminal_gets_bars_with_each_sites_score_and_budget(job, tmp_path):
     os.close(ours)
     assert process.returncode == 0
     bars = [line for line in screen.decode().splitlines() if "━" in line and "south" in line]
-    assert all(word in bars[-1] for word in ("4/4", "macro-F1", "of the budget used"))
+    assert all(word in bars[-1] for word in ("4/4", "macro-F1", "of the job's budget used"))
 
 
 def test_help_imports_nothing_heavy():

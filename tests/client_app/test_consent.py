@@ -1,6 +1,7 @@
 """A site's approval, pause and versions."""
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import safetensors.numpy
@@ -133,6 +134,22 @@ def test_the_operator_sees_who_has_yet_to_approve(operator, hospital, tmp_path):
     jobs.Federation([operator.site], officer).run_job(job, tmp_path / "run")
     assert seen[1] == f"The run is waiting for approval of the job {hospital.jobs()[0].digest[:24]} at north."
     assert (seen[-1], operator.charged()) == (None, 4)
+
+
+def test_a_late_site_does_not_keep_the_request_from_the_others(operator, hospital, tmp_path):
+    late = jobs.write_hospital(tmp_path / "south", "south", operator.model)
+
+    class SouthComesOnceNorthHasApproved(jobs.Federation):
+        def get_nodes(self):
+            listed = hospital.jobs(brief=True)
+            if listed and listed[0].state == "waiting":
+                hospital.approve(listed[0].digest)
+            nodes = zip(self.get_node_ids(), ["north", "south"][: 1 + bool(listed)], strict=False)
+            return [SimpleNamespace(node_id=node, name=name, last_activated_at="") for node, name in nodes]
+
+    job = jobs.write_remote_job(tmp_path, operator.model, ["north", "south"], server={"timeout": 60})
+    SouthComesOnceNorthHasApproved([operator.site, late]).run_job(job, tmp_path / "run")
+    assert (load_json(tmp_path / "run/summary.json", Summary).status, operator.charged()) == ("completed", 4)
 
 
 def test_sites_with_different_backbones_are_named_before_any_charge(tmp_path, model_of):

@@ -165,6 +165,22 @@ def test_a_ledger_of_format_1_opens_with_all_its_charges(operator, hospital):
     assert [run.steps for run in hospital.ledger().runs] == [7, 2]
 
 
+def test_a_site_learns_what_the_threshold_finds_in_its_own_records(operator, hospital, tmp_path, command):
+    jobs.write_notes(tmp_path / "public.csv", 100)
+    public = {"validation": {"file": "public.csv"}, "data": {"text": "{note}", "label": "triage"}}
+    job = jobs.write_remote_job(tmp_path, operator.model, ["north"], calibration={"sensitivity": 0.95}, **public)
+    jobs.Federation([operator.site]).run_job(job, tmp_path / "run")
+    flags = ["--keep", "triage", "--out", tmp_path / "risks.jsonl"]
+    assert (
+        "'urgent' at a risk of" in command("predict", hospital.adapter(), operator.folder / "held-out.csv", *flags)[1]
+    )
+    rows = [json.loads(line) for line in (tmp_path / "risks.jsonl").read_text().splitlines()]
+    found = [row["labels"] == ["urgent"] for row in rows if row["triage"] == "urgent"]
+    said = command("site", "evaluate", "--site", operator.site, "--set", "rounds=1")[1]
+    assert f"it finds {sum(found) / len(found):.0%} " in said
+    assert f"the true rate here is {len(found) / len(rows):.1%}" in said
+
+
 def test_a_site_compares_four_models_and_sends_nothing(operator, hospital, tmp_path, command):
     job = jobs.write_remote_job(tmp_path, operator.model, ["north"], rounds=4)
     jobs.Federation([operator.site]).run_job(job, tmp_path / "run")
@@ -176,10 +192,8 @@ def test_a_site_compares_four_models_and_sends_nothing(operator, hospital, tmp_p
     assert result.arms["local"].federated_minus_this.value == pytest.approx(scores["federated"] - scores["local"])
     assert "no guarantee" in (folder / "tuned/README.md").read_text()
     assert len(silotune.predict(folder / "tuned", ["mild"])) == 1
-    assert (
-        "against a model trained only here"
-        in command("site", "evaluate", "--site", operator.site, "--set", "rounds=1")[1]
-    )
+    said = command("site", "evaluate", "--site", operator.site, "--set", "rounds=1")[1]
+    assert (" a model trained only here, with no privacy: macro-F1 " in said, "threshold" in said) == (True, False)
     assert command("site", "evaluate", "--site", operator.site, "--set", "lora.rank=3")[0] == 2
     assert silotune.audit(hospital.adapter(), site=operator.site, overrides=["audit.parts=['memorization']"]).audit
     assert (hospital.log(), operator.charged()) == before

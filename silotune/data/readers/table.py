@@ -135,7 +135,11 @@ def read_table(
     if second := columns.join:
         theirs = {name.partition(".")[2] for name in _named(columns) - own} - {""}
         theirs |= {*map(fold, (*second.on.values(), *second.filter))}
-        join(parsed, _read(second.file, second.only_reading(), theirs, limits, fhir.CONDITIONS), source, columns)
+        try:
+            outcomes = _read(second.file, second.only_reading(), theirs, limits, fhir.CONDITIONS)
+        except InputError as error:
+            raise InputError(f"In `join`: {error}") from None
+        join(parsed, outcomes, source, columns)
     return Table(
         source,
         tuple(parsed.columns),
@@ -313,4 +317,6 @@ def _missing_file_fix(path: Path) -> str:
         guess = nearest(path.name, (sibling.name for sibling in path.parent.iterdir()))
     except OSError:
         guess = None
-    return f"Did you mean {guess!r}?" if guess else "Check the path, and the folder that relative paths start at."
+    if guess:
+        return f"Did you mean {guess!r}?"
+    return "Check the path. In a job or site file, a relative one starts at that file's folder, or at --data-root."
