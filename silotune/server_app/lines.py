@@ -41,7 +41,7 @@ def site_state(site: SiteRound) -> str:
         parts.append(f"{site.budget_used:.0%} of the job's budget used")
     if site.dropped:
         parts.append("dropped")
-    return ", ".join(parts) or f"{site.steps} steps"
+    return ", ".join(parts) or f"{site.steps} step{'s' * (site.steps != 1)}"
 
 
 def notes(summary: Summary) -> list[str]:
