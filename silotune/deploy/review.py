@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from functools import cache
 
-from silotune.data.cells import listed
-from silotune.data.readers.join import is_joined
+from silotune.data.cells import listed, loose
+from silotune.data.readers.join import JOINED
 from silotune.deploy.outline import outline
 from silotune.errors import RefusalError
 from silotune.privacy.accounting import Lifetime
@@ -115,7 +115,7 @@ class Reviewer:
                 "rounding errors."
             )
         terms = {
-            "Data set": f"{spec.dataset}, of the population {dataset.population}. {_read_from(dataset)}",
+            "Data set": f"{spec.dataset}, of the population {dataset.population}. {_read_from(dataset, spec)}",
             "Training": _training(spec, spec.batch_size(dataset.size), shares[-1], f"{unit}s"),
             "Guarantee": stated.statement,
             "Meaning": mechanism.meaning(stated, unit),
@@ -125,14 +125,21 @@ class Reviewer:
         return terms | said, cost
 
 
-def _read_from(dataset: Dataset) -> str:
-    """From the site file alone. Its own filters are left out, since they may name patients."""
-    said, join = f"It is read from {dataset.train}.", dataset.join
-    if join and is_joined(dataset.label or "") and "." not in (dataset.label or ""):
-        wanted = " and ".join(f"{column} {listed(values, 5)}" for column, values in join.filter.items())
-        row = f"a row with {wanted}" if wanted else "any row"
-        return f"{said} The label says whether {join.file} has {row} for the same {' and '.join(join.on)}."
-    return f"{said} The label is the column {dataset.label}." if dataset.label else said
+def _read_from(dataset: Dataset, spec: JobSpec) -> str:
+    """From the site file alone. Filters that may name patients are not spelt out."""
+    said, join, label = f"It is read from {dataset.train}.", dataset.join, dataset.label
+    if not (label and "label" in spec.traits.targets):
+        return said
+    renamed = " The site file's `map` then renames its values." if loose(label) in map(loose, dataset.map) else ""
+    if not (join and loose(label) == JOINED):
+        return f"{said} The label is the column {label}.{renamed}"
+    ids = {loose(column) for column in (dataset.unit or "", *join.on.values())}
+    wanted = " and ".join(
+        f"a listed {column}" if loose(column) in ids else f"{column} {listed(values, 5)}"
+        for column, values in join.filter.items()
+    )
+    row = f"a row with {wanted}" if wanted else "any row"
+    return f"{said} The label says whether {join.file} has {row} for the same {' and '.join(join.on)}.{renamed}"
 
 
 def _leaves(spec: JobSpec, site: Site) -> str:
@@ -143,9 +150,9 @@ def _leaves(spec: JobSpec, site: Site) -> str:
     if spec.statistics:
         return f"One list of noisy counts, {update}: of the labels, the usable rows and the texts' lengths."
     scores = _SCORES[score_policy(spec, site)].format(spec.evaluations)
-    public = " With the first go some values that are computed from the base model alone." if spec.stages else ""
+    public = " The first may also carry values from the base model alone, and from no record." if spec.stages else ""
     if spec.stages and spec.stages.calibration_share:
-        public += " The last is a set of noisy counts, from which the server calibrates the model's risks."
+        public += " The last round instead sends noisy totals of how sure and how right the model is."
     noisy = "A noisy" if mechanism_of(spec).clips_units else "An"
     return f"{noisy} update to the model in each of {spec.site_rounds} rounds, {update}.{public}{scores}"
 

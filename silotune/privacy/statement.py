@@ -10,8 +10,6 @@ from silotune.schema.settings import Stage
 
 _LISTED = 6
 _PEOPLE = ("patient", "person", "participant")
-_NAMES_A_PERSON = {"subject.reference": "patient"}
-"""The FHIR reader leaves this column empty for any other subject."""
 _STAGES = {
     "centre": "the mean of the features",
     "head": "the head",
@@ -98,7 +96,6 @@ def taking_part(unit: str) -> str:
     """`unit` is what is protected, or the column that names it."""
     if unit == "row":
         return "whether one row was used"
-    unit = _NAMES_A_PERSON.get(unit, unit)
     return f"whether a {unit} took part" if unit in _PEOPLE else f"whether the rows of one {unit} were used"
 
 

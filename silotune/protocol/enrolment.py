@@ -105,7 +105,9 @@ def _await_late_sites(grid: Grid, roster: Roster, request: Request) -> None:
         if time.monotonic() >= deadline:
             raise RunError(f"{_absent(grid, roster, names)} did not connect in {timeout:g} s. Start their nodes.")
         if arrived := roster.online(grid) - asked:
-            roster.query(grid, request, sorted(arrived))
+            for name, outcome in roster.query(grid, request, sorted(arrived)).items():
+                if isinstance(outcome.answer, Refused) and not is_undecided(outcome):
+                    raise _declined(name, outcome, roster)
             asked |= arrived
 
 

@@ -34,14 +34,16 @@ def own_findings(result: OwnComparison) -> list[str]:
 def findings_in_use(result: OwnComparison) -> list[str]:
     """How the joint model's threshold and risks hold on the site's own records."""
     lines, used, joint = [], result.at_threshold, result.arms["federated"].metrics
+    mean = " These are means over the labels." if joint.labels else ""
     if used and used.sensitivity is not None:
         right = "" if used.ppv is None else f", and {_share(used, 'ppv')} of the records that it flags are true cases"
         lines.append(
             "That comparison leaves out the joint model's threshold. At the threshold, which predictions use, it finds "
-            f"{_share(used, 'sensitivity')} of the true cases{right}."
+            f"{_share(used, 'sensitivity')} of the true cases{right}.{mean}"
         )
     if joint.mean_risk is not None and joint.prevalence is not None:
-        lines.append(f"Its mean risk is {joint.mean_risk:.1%}, and the true rate here is {joint.prevalence:.1%}.")
+        risk, rate = joint.mean_risk, joint.prevalence
+        lines.append(f"The joint model's mean risk is {risk:.1%}, and the true rate here is {rate:.1%}.{mean}")
     return lines
 
 

@@ -136,6 +136,14 @@ def test_the_operator_sees_who_has_yet_to_approve(operator, hospital, tmp_path):
     assert (seen[-1], operator.charged()) == (None, 4)
 
 
+def test_a_refusal_is_reported_without_waiting_for_a_late_site(operator, tmp_path, model_of):
+    grid = jobs.Federation([operator.site])
+    grid.get_nodes = lambda: [SimpleNamespace(node_id=min(grid.get_node_ids()), name="north", last_activated_at="")]
+    job = jobs.write_remote_job(tmp_path, model_of("gpt2"), ["north", "south"], server={"timeout": 60})
+    with pytest.raises(silotune.InputError, match="Site 'north' will not take the job"):
+        grid.run_job(job, tmp_path / "run")
+
+
 def test_a_late_site_does_not_keep_the_request_from_the_others(operator, hospital, tmp_path):
     late = jobs.write_hospital(tmp_path / "south", "south", operator.model)
 

@@ -61,13 +61,13 @@ def test_what_needs_a_confirmation(tmp_path, model_of, changes, concern):
 
 def test_the_officer_is_told_what_a_joined_label_means_and_it_is_counted_for_the_it_staff(tmp_path, model_of, command):
     (tmp_path / "codes.csv").write_text("mrn,code\np0,E11\np1,E11\np2,I10\n")
-    join = {"file": str(tmp_path / "codes.csv"), "on": "mrn", "filter": {"code": ["E11"]}}
+    join = {"file": str(tmp_path / "codes.csv"), "on": "mrn", "filter": {"code": ["E11"], "mrn": ["p0", "p1"]}}
     site = {"datasets": {"default": {"train": "a.csv", "test": None, "label": "joined", "unit": "mrn", "join": join}}}
     (tmp_path / "north").mkdir()
     (tmp_path / "north/a.csv").write_text("mrn,note\n" + "".join(f"p{n},the note\n" for n in range(50)))
     file, _, _ = asked(tmp_path, model_of("bert"), site, labels=["no", "yes"])
     (request,) = silotune.Hospital(file).jobs()
-    assert request.plan["Data set"].endswith("codes.csv has a row with code 'E11' for the same mrn.")
+    assert request.plan["Data set"].endswith("codes.csv has a row with code 'E11' and a listed mrn for the same mrn.")
     assert request.plan["Guarantee"].endswith("for each patient (as named by mrn)")
     assert f"2 rows have a match in {join['file']}, and 48 have none." in command("site", "check", "--site", file)[1]
     (tmp_path / "codes.csv").unlink()
