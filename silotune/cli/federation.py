@@ -112,7 +112,8 @@ def ask(
     from silotune.cli.terminal import print_table
     from silotune.schema.spec import SHORT
 
-    print("Asking the sites. A site that is busy, or has yet to load the model, may take minutes.", file=sys.stderr)
+    if sys.stderr.isatty():
+        print("Asking the sites. A site that is busy, or has yet to load the model, may take minutes.", file=sys.stderr)
     answers = silotune.Federation(folder).ask(job, data_root=data_root, overrides=overrides or ())
     if as_json:
         print(answers.model_dump_json(indent=2))
