@@ -184,7 +184,7 @@ def predict(
     """
     from silotune.cli import predictions
     from silotune.io.files import apply_overrides
-    from silotune.report.clinical import calibration_lines
+    from silotune.report.clinical import threshold_lines
     from silotune.server_app.adapters import open_adapter
     from silotune.training.adapter import load_calibration, load_info
 
@@ -206,7 +206,7 @@ def predict(
     results = silotune.predict(run, texts, file=file, columns=columns, model=model, device=device, **options)
     predictions.write(results, out, redact=redact)
     if out and threshold is None and (calibration := load_calibration(open_adapter(run))) and calibration.thresholds:
-        print(calibration_lines(calibration)[-1])
+        print(*threshold_lines(calibration))
     if redact:
         print(_MISSES_SOME, file=sys.stderr)
 

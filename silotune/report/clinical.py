@@ -19,22 +19,27 @@ _SOURCES = {
 def calibration_lines(calibration: Calibration | None) -> list[str]:
     if calibration is None:
         return []
-    lines, target = [f"The probabilities are calibrated {_SOURCES[calibration.source]}."], calibration.target
+    lines = [f"The probabilities are calibrated {_SOURCES[calibration.source]}."]
     if calibration.auroc is not None and calibration.source == "release":
         lines.append(
             f"That release gives an AUROC of {calibration.auroc:.2f}, which is too favourable, since the model "
             "trained on those units."
         )
+    return lines + threshold_lines(calibration)
+
+
+def threshold_lines(calibration: Calibration) -> list[str]:
+    target = calibration.target
     aim = f"a sensitivity of {target.sensitivity:g}" if target.sensitivity else f"a PPV of {target.ppv or 0:g}"
     chosen = [
         f"{printable(label)!r} at a risk of {least:.3g} or more" for label, least in calibration.thresholds.items()
     ]
     if chosen:
         more = f", and {len(chosen) - 5:,} more in calibration.json" if len(chosen) > 5 else ""
-        lines.append(f"For {aim}, the model gives the label {', '.join(chosen[:5])}{more}.")
-    elif target.has_target:
-        lines.append(f"No threshold could be shown to reach {aim}, so a label is given where it is likelier than not.")
-    return lines
+        return [f"For {aim}, the model gives the label {', '.join(chosen[:5])}{more}."]
+    if target.has_target:
+        return [f"No threshold could be shown to reach {aim}, so a label is given where it is likelier than not."]
+    return []
 
 
 def clinical_tables(scores: Mapping[str, Scores], labels: Sequence[str]) -> list[Table]:

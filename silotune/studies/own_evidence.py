@@ -97,15 +97,13 @@ def compare_here(subject: Subject, recipe: Recipe, folder: Path) -> OwnCompariso
     fitted = subject.recipe.stages is not None and subject.recipe.stages.fit_a
     arms["tuned"] = fit("tuned", federated, alone.model_copy(update=gentle), trains_a=not fitted)
     watcher().comparing("Scoring")
-    evaluator = Evaluator(Learner(backbone, alone, cache), scorers)
-    measures = {name: evaluator.measure(weights, held_out) for name, weights in arms.items()}
+    scoring, calibration = Learner(backbone, alone, cache), load_calibration(subject.adapter)
+    raw = Evaluator(scoring, scorers)
+    joint = Evaluator(scoring, scorers, None, calibration.without_thresholds()) if calibration else raw
+    measures = {name: (joint if name == "federated" else raw).measure(arms[name], held_out) for name in arms}
     at_threshold = None
-    if calibration := load_calibration(subject.adapter):
-        calibrated = Evaluator(evaluator.learner, scorers, None, calibration.without_thresholds())
-        measures["federated"] = calibrated.measure(federated, held_out)
-        if calibration.thresholds:
-            as_used = Evaluator(evaluator.learner, scorers, None, calibration)
-            at_threshold = score(as_used.measure(federated, held_out), holder.name)
+    if calibration and calibration.thresholds:
+        at_threshold = score(Evaluator(scoring, scorers, None, calibration).measure(federated, held_out), holder.name)
     if not recipe.traits.generates and not recipe.label_words:
         measures["base"] = head_task(recipe).baseline(measures["base"])
     metric = recipe.traits.metrics[0]

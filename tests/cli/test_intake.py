@@ -120,7 +120,8 @@ def test_check_of_a_site_file(command, tmp_path, model_of):
     assert command("check", site, "--task", "generation")[0] == 2
     assert "can change how the others are read" not in out
     (tmp_path / "notes.tsv").write_text((tmp_path / "notes.csv").read_text().replace(",", "\t"))
-    assert "Set `quoted` for this data set" in command("check", site, "--set", "datasets.default.train=notes.tsv")[1]
+    said = command("check", site, "--set", "datasets.default.train=notes.tsv")[1]
+    assert "Set `quoted` for this data set in the site file. Until then" in said
 
 
 def test_check_of_a_job_for_split_learning(tmp_path, model_of):

@@ -37,8 +37,8 @@ def budget(visit: Visiting, page: PageNumber = 1) -> Response:
         bounded, chart = lifetime.epsilon is not None and not lifetime.void, None
         if bounded and over_time[name]:
             with _drawing:
-                points = [(datetime.fromisoformat(at), 1 - used) for at, used in over_time[name]]
-                chart = left_over_time(points, datetime.now(UTC).replace(tzinfo=points[0][0].tzinfo))
+                points = [(datetime.fromisoformat(at).replace(tzinfo=UTC), 1 - used) for at, used in over_time[name]]
+                chart = left_over_time(points, datetime.now(UTC))
         room = room_for_jobs(site, ledger, name, found) if bounded else []
         populations[name] = _Population(lifetime, lifetime_meaning(lifetime), room, chart)
     runs = found.runs[::-1][(page - 1) * _ON_A_PAGE :][:_ON_A_PAGE]
